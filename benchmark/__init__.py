@@ -1,0 +1,1 @@
+"""Environments and tools that reproduce the tables and figures of SAR and EAR."""
