@@ -1,10 +1,10 @@
 # /// script
 # requires-python = ">=3.10"
 # dependencies = [
-#   "torch>=2.13,<3", "numpy>=1.26,<3", "gymnasium>=1.3,<2", "tyro>=1.0,<2", "tensorboard>=2.20,<3",
-#   "tqdm>=4.67,<5", "imageio[ffmpeg]>=2.37,<3",
+#   "torch>=2.13,<3", "numpy>=1.26,<3", "gymnasium>=1.4,<2", "tyro>=1.0.17,<2", "tensorboard>=2.22,<3",
+#   "tqdm>=4.70,<5", "imageio[ffmpeg]>=2.38,<3",
 #   "procgen==0.10.7; python_version < '3.11'", "envpool>=1.2.5,<1.3; python_version >= '3.11'",
-#   "PyQt5-Qt5>=5.15,<5.16; python_version >= '3.11' and sys_platform == 'linux'",
+#   "PyQt5-Qt5>=5.15.19,<5.16; python_version >= '3.11' and sys_platform == 'linux'",
 # ]
 # ///
 """SAR on PPO, for Procgen or any Gymnasium environment with images and discrete actions.
@@ -459,18 +459,18 @@ class Style(NamedTuple):
     var: Tensor
 
 
-def instance_norm(z: Tensor) -> tuple[Tensor, Style]:
-    """Eq. 8: splits z into its content, (z - μ) / σ, and its style, both in float32."""
+def style_of(z: Tensor) -> Style:
+    """Eq. 8: the mean and the variance of each channel of each sample, in float32."""
     z = z.float()
     mean = z.mean((2, 3), keepdim=True)
     centred = z - mean
-    var = (centred * centred).mean((2, 3), keepdim=True)
-    return centred * (var + 1e-5).rsqrt(), Style(mean, var)
+    return Style(mean, (centred * centred).mean((2, 3), keepdim=True))
 
 
-def restyle(content: Tensor, style: Style) -> Tensor:
-    """Eq. 7, γ · content + β. It is Eq. 9 with another sample's style and Eq. 10 with the generator's."""
-    return content * (style.var + 1e-5).sqrt() + style.mean
+def restyle(z: Tensor, old: Style, new: Style) -> Tensor:
+    """Eq. 7, γ (z - μ) / σ + β. It is Eq. 9 with another sample's style and Eq. 10 with the generator's."""
+    scale = ((new.var + 1e-5) / (old.var + 1e-5)).sqrt()
+    return (z * scale + (new.mean - old.mean * scale)).to(z.dtype)
 
 
 def mix_styles(style: Style, swap: bool = False) -> Style:
@@ -509,14 +509,12 @@ class SAR(PPO):
         self.add_player("generator", self.generator.parameters(), args.learning_rate, eps=1e-5)
         self.adversarial = args.adv_start_step == 0
 
-    def mixed(self, z: Tensor, content: Tensor, style: Style) -> Tensor:
-        if not self.args.mix_styles:
-            return z
-        return restyle(content, mix_styles(style, swap=self.args.variant == "paper")).to(z.dtype)
+    def mixed(self, z: Tensor, style: Style) -> Tensor:
+        return restyle(z, style, mix_styles(style, self.args.variant == "paper")) if self.args.mix_styles else z
 
     def features(self, obs: Tensor) -> Tensor:
         z = self.agent.encode(obs)
-        return self.mixed(z, *instance_norm(z))
+        return self.mixed(z, style_of(z))
 
     def losses(self, batch: Batch) -> tuple[Losses, Losses]:
         """Algorithm 1, lines 9 to 14."""
@@ -524,9 +522,9 @@ class SAR(PPO):
             return super().losses(batch)
         args = self.args
         z = self.agent.encode(self.pixels(batch.obs, args.augmentation))
-        content, style = instance_norm(z)
-        log_pi, value = self.agent.decide(self.mixed(z, content, style))
-        log_pi_adv, value_adv = self.agent.decide(restyle(content, self.generator(z)).to(z.dtype))  # Eq. 10
+        style = style_of(z)
+        log_pi, value = self.agent.decide(self.mixed(z, style))
+        log_pi_adv, value_adv = self.agent.decide(restyle(z, style, self.generator(z)))  # Eq. 10
 
         loss, logs = ppo_loss(log_pi, value, batch, args)
         l_div = logs["divergence"] = divergence(log_pi, log_pi_adv, args.variant)
@@ -1140,8 +1138,9 @@ def parse_args(argv: Sequence[str]) -> Args:
     parsed = asdict(tyro.cli(Args, args=argv))
     typed = {re.sub(r"^--(no[-_])?|=.*", "", word).replace("-", "_") for word in argv if word.startswith("--")}
     given = {name: value for name, value in parsed.items() if name in typed}
+    given |= {name: os.path.abspath(os.path.expanduser(v)) for name, v in given.items() if name.endswith("_dir") and v}
     if parsed["resume"]:
-        checkpoint = read_checkpoint(parsed["run_dir"])
+        checkpoint = read_checkpoint(given.setdefault("run_dir", "."))
         stored = checkpoint["args"]
         args = Args(**stored | given)
         args.env_id = canonical_env_id(args.env_id)
@@ -1156,7 +1155,7 @@ def parse_args(argv: Sequence[str]) -> Args:
     if args.track and not importlib.util.find_spec("wandb"):
         raise RunError("--track needs Weights & Biases: pip install wandb")
     name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
-    args.run_dir = os.path.expanduser(args.run_dir or f"runs/{name}")
+    args.run_dir = args.run_dir or f"runs/{name}"
     return args
 
 
