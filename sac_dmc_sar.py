@@ -500,16 +500,14 @@ class SAC(Learner):
         target = self.target(batch)
         return self.losses_on(self.agent.encoder(self.pixels(batch.obs)), batch.action, target, train_actor)
 
-    def sample(self, replay: "Replay") -> Any:
-        return replay.sample(self.args.batch_size)
-
     def updates_due(self, step: int) -> int:
         return step if step >= self.random_steps else 0
 
     def update(self, replay: "Replay") -> Losses:
         args = self.args
         self.train()
-        grads, logs = self.fast_gradients(self.losses, self.sample(replay), self.updates % args.policy_frequency == 0)
+        train_actor = self.updates % args.policy_frequency == 0
+        grads, logs = self.fast_gradients(self.losses, replay.sample(args.batch_size), train_actor)
         self.descend(grads)
         if self.updates % args.target_network_frequency == 0:
             follow(self.target_encoder, self.agent.encoder, args.encoder_tau)
@@ -1043,7 +1041,7 @@ class Distracting(Control):
 
         self.period, self.colors = period, self.model.mat_rgba.copy()
         self.wrappers, self.videos = [], None
-        motion = f"moving every {period} control steps" if period else "static"
+        motion = ("static", "dynamic", "dynamic at half speed")[period]
         about = self.metadata["suite"] = {"definition": f"Distracting Control ({kinds}) at {intensity:g}, {motion}"}
         if "camera" in kinds and intensity:
             settings = suite_utils.get_camera_kwargs(self.domain, intensity, period > 0)

@@ -1,0 +1,1353 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = [
+#   "torch>=2.13,<3", "numpy>=1.26,<3", "gymnasium>=1.4,<2", "tyro>=1.0.17,<2", "tensorboard>=2.22,<3",
+#   "tqdm>=4.70,<5", "imageio[ffmpeg]>=2.38,<3",
+#   "procgen==0.10.7; python_version < '3.11'", "envpool>=1.2.5,<1.3; python_version >= '3.11'",
+#   "PyQt5-Qt5>=5.15.19,<5.16; python_version >= '3.11' and sys_platform == 'linux'",
+# ]
+# ///
+"""The baselines of the SAR paper on Procgen, or on any Gymnasium environment with images and discrete actions.
+
+PPO, RAD, MixStyle, DrAC, UCB-DrAC, Meta-DrAC and DARL share one PPO. Each has a section with its
+paper. A section that you do not need can be deleted, with its line in `ALGORITHMS`.
+
+    python ppo_procgen_baselines.py --algo ucb_drac --env-id starpilot
+"""
+
+import ctypes
+import difflib
+import fcntl
+import importlib.metadata
+import importlib.util
+import io
+import json
+import math
+import os
+import pickle
+import re
+import shlex
+import signal
+import sys
+import time
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+import gymnasium as gym
+import imageio.v3 as iio
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+SCRIPT = "ppo_procgen_baselines"
+
+
+@dataclass
+class Args:
+    """Train a baseline on PPO. The defaults are those of Table S1 of the SAR paper."""
+
+    algo: Literal["ppo", "rad", "drac", "ucb_drac", "meta_drac", "mixstyle", "darl"] = "ppo"
+    """the baseline"""
+    env_id: str = "starpilot"
+    """a Procgen game, or a Gymnasium id with images and discrete actions"""
+    exp_name: str = "ppo"
+    """the name of this experiment; by default the baseline's"""
+    seed: int = 1
+    """the seed of every random stream"""
+    total_timesteps: int = 100_000_000
+    """agent steps to train for, rounded up to whole rollouts"""
+
+    # The baselines' own
+    augmentation: Literal[
+        "none", "translate", "color_cutout", "cutout", "grayscale", "flip", "rotate", "random_conv", "color_jitter"
+    ] = "none"
+    """rad, drac: the augmentation; their default is translate"""
+    drac_coef: float = 0.1
+    """drac, ucb_drac, meta_drac: α_r, the weight of the policy's and the value's regulariser"""
+    ucb_coef: float = 0.1
+    """ucb_drac: c, the weight of the bandit's exploration bonus"""
+    ucb_window: int = 10
+    """ucb_drac: K, the rollouts over which an augmentation's return is averaged"""
+    meta_grad_clip: float = 100.0
+    """meta_drac: the largest norm of the meta-gradient"""
+    domain_coef: float = 0.9
+    """darl: d, the weight of the level classifier's loss"""
+
+    # PPO
+    learning_rate: float = 5e-4
+    """the learning rate of every Adam"""
+    num_envs: int = 64
+    """parallel environments"""
+    num_steps: int = 256
+    """steps of each environment in a rollout"""
+    num_minibatches: int = 8
+    """minibatches in an epoch"""
+    update_epochs: int = 3
+    """passes over each rollout"""
+    gamma: float = 0.999
+    """the discount, of the returns and of the reward normaliser"""
+    gae_lambda: float = 0.95
+    """the decay of generalized advantage estimation"""
+    clip_coef: float = 0.2
+    """ε, the clipping range of the probability ratio and of the value"""
+    ent_coef: float = 0.01
+    """the weight of the entropy bonus"""
+    vf_coef: float = 0.5
+    """the weight of the value loss"""
+    max_grad_norm: float = 0.5
+    """the largest gradient norm of each optimiser"""
+
+    # Levels and evaluation
+    distribution_mode: Literal["easy", "hard"] = "easy"
+    """Procgen's difficulty"""
+    num_levels: int = 200
+    """training levels; all later levels are test levels"""
+    eval_suites: tuple[str, ...] = ("train", "test")
+    """`train`, `test` or Gymnasium ids; a Gymnasium environment defaults to itself"""
+    eval_every: int = 250_000
+    """steps between tests of up to 10 episodes during training; 0 for none"""
+    eval_episodes: int = 100
+    """episodes per suite at the end"""
+
+    # The run and the machine
+    run_dir: str = ""
+    """where the run is written; by default runs/{env_id}__{exp_name}__{seed}__{time}"""
+    resume: bool = False
+    """continue the run in --run-dir with its stored settings"""
+    checkpoint_seconds: float = 120.0
+    """seconds between checkpoints"""
+    cuda: bool = True
+    """use CUDA where there is one"""
+    amp: bool = True
+    """run the convolutions in bfloat16 where the device has it"""
+    compile: bool = field(default_factory=torch.cuda.is_available)
+    """use torch.compile, with CUDA graphs on CUDA; on by default where there is CUDA"""
+    chunk_size: int = 64
+    """frames that a CPU differentiates at once, so that they stay in its cache"""
+    torch_deterministic: bool = True
+    """make cuDNN deterministic"""
+    track: bool = False
+    """copy the logs to Weights & Biases"""
+    wandb_project_name: str = "sar-ear"
+    """the Weights & Biases project"""
+    wandb_entity: str | None = None
+    """the Weights & Biases team"""
+    capture_video: bool = False
+    """save one episode of every evaluation under videos/"""
+
+
+def make_args(**given: Any) -> Args:
+    """The given settings, with this baseline's in place of the others."""
+    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
+    algo = given.get("algo", Args.algo)
+    check_flags(algo, given)
+    defaults: dict[str, Any] = {} if env_id in GAMES else {"eval_suites": (env_id,)}
+    args = Args(**defaults | {"exp_name": algo} | ALGORITHMS[algo].defaults | given)
+    check_args(args)
+    check_ranges(args, positive=("ucb_window", "meta_grad_clip"), fractions=())
+    if algo == "darl" and env_id not in GAMES:
+        raise RunError("--algo darl classifies Procgen's levels, and a Gymnasium environment has none.")
+    if algo == "meta_drac" and args.num_envs * args.num_steps < 10 * args.num_minibatches:
+        raise RunError("--algo meta_drac holds out a tenth of each rollout: raise --num-envs or --num-steps.")
+    return args
+
+
+def check_flags(algo: str, given: Iterable[str]) -> None:
+    for name in given:
+        owners = [owner for owner, baseline in ALGORITHMS.items() if name in baseline.flags]
+        if owners and algo not in owners:
+            raise RunError(f"{flag(name)} does not apply to --algo {algo}, only to {', '.join(owners)}.")
+
+
+# ---------------------------------------- Networks ----------------------------------------
+
+
+class Mixed(nn.Sequential):
+    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            return super().forward(x)
+
+
+class Flatten(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def conv(inputs: int, outputs: int) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, 3, padding=1)
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = conv(channels, channels), conv(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.relu()  # the skip carries relu(x), as in the networks behind the paper's numbers
+        return self.second(self.first(x).relu_()).add_(x)
+
+
+def impala_block(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(conv(inputs, outputs), nn.MaxPool2d(3, 2, 1), Residual(outputs), Residual(outputs))
+
+
+class Agent(nn.Module):
+    """The IMPALA actor-critic, cut after its second block, where styles are changed."""
+
+    def __init__(self, obs_shape: Sequence[int], num_actions: int) -> None:
+        super().__init__()
+        height, width, channels = obs_shape
+        cells = math.ceil(height / 8) * math.ceil(width / 8)
+        self.z_shape = (32, math.ceil(height / 4), math.ceil(width / 4))
+        self.early = Mixed(impala_block(channels, 16), impala_block(16, 32))
+        self.late = Mixed(impala_block(32, 32), nn.ReLU(), Flatten(), linear(32 * cells, 256, 2**0.5), nn.ReLU())
+        self.actor = linear(256, num_actions, gain=0.01)
+        self.critic = linear(256, 1)
+
+    def encode(self, obs: Tensor) -> Tensor:
+        return self.early(obs / 255)  # (B, 3, 64, 64) in [0, 255] -> z, (B, 32, 16, 16)
+
+    def heads(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = hidden.float()
+        return self.actor(hidden).log_softmax(1), self.critic(hidden).squeeze(1)  # log π (B, A), V (B,)
+
+    def decide(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self.heads(self.late(z))
+
+    @torch.no_grad()
+    def act(self, frames: np.ndarray) -> np.ndarray:
+        """Samples one action for each uint8 frame of a (B, H, W, C) array."""
+        obs = torch.as_tensor(frames, device=self.actor.weight.device).permute(0, 3, 1, 2)
+        log_pi, _ = self.decide(self.encode(obs))
+        return sample(log_pi).cpu().numpy()
+
+
+def sample(log_pi: Tensor) -> Tensor:
+    """Draws from each categorical distribution by the Gumbel trick, which never waits for the host."""
+    return (log_pi - (-torch.rand_like(log_pi).log()).log()).argmax(1)
+
+
+# ---------------------------------------- PPO ----------------------------------------
+
+Losses = dict[str, Tensor]
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (B, H, W, C), uint8
+    level: Tensor
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
+    value_target: Tensor
+
+    def take(self, indices: Tensor) -> "Batch":
+        return Batch(*(tensor.index_select(0, indices) for tensor in self))
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, dones: Tensor, gamma: float, decay: float) -> Tensor:
+    """A_t of Eq. 1, by GAE. `rewards` and `dones` are (T, N); `values` is (T + 1, N)."""
+    discounts = gamma * (1 - dones)
+    advantages = rewards + discounts * values[1:] - values[:-1]
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += decay * discounts[t] * advantages[t + 1]
+    return advantages
+
+
+def actor_loss(log_ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
+    """Eq. 2: the clipped surrogate."""
+    ratio = log_ratio.exp()
+    return -torch.min(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage).mean()
+
+
+def critic_loss(value: Tensor, old_value: Tensor, target: Tensor, epsilon: float) -> Tensor:
+    """Eq. 3, halved and clipped as in the authors' code."""
+    clipped = old_value + (value - old_value).clamp(-epsilon, epsilon)
+    return 0.5 * torch.max((value - target) ** 2, (clipped - target) ** 2).mean()
+
+
+def ppo_loss(log_pi: Tensor, value: Tensor, batch: Batch, args: Args) -> tuple[Tensor, Losses]:
+    """Eq. 2 and 3 with the entropy bonus, and the terms to log."""
+    log_ratio = log_pi.gather(1, batch.action[:, None]).squeeze(1) - batch.log_prob
+    logs = {
+        "policy_loss": actor_loss(log_ratio, batch.advantage, args.clip_coef),
+        "value_loss": critic_loss(value, batch.value, batch.value_target, args.clip_coef),
+        "entropy": -(log_pi.exp() * log_pi).sum(1).mean(),
+        "approx_kl": (log_ratio.expm1() - log_ratio).mean(),
+        "clipfrac": (log_ratio.expm1().abs() > args.clip_coef).float().mean(),
+    }
+    return logs["policy_loss"] + args.vf_coef * logs["value_loss"] - args.ent_coef * logs["entropy"], logs
+
+
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL[p ‖ q], averaged over the batch."""
+    return (log_p.exp() * (log_p - log_q)).sum(1).mean()
+
+
+def translate(obs: Tensor) -> Tensor:
+    """Shifts each frame by up to 12 pixels in 64, repeating its border."""
+    count, _, height, width = obs.shape
+    reach = height * 12 // 64
+    shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=obs.device)
+    rows = (torch.arange(height, device=obs.device) + shifts[0]).clamp(0, height - 1)
+    columns = (torch.arange(width, device=obs.device) + shifts[1]).clamp(0, width - 1)
+    frames = torch.arange(count, device=obs.device)[:, None, None]
+    return obs.permute(0, 2, 3, 1)[frames, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+
+
+def cutout(obs: Tensor, color: Tensor | int = 0) -> Tensor:
+    """Paints the box of the authors' code: h by w pixels in 64, each 7 to 21, from (12 + h, 24 + w)."""
+    count, _, height, width = obs.shape
+    h, w = torch.randint(7, 22, (2, count, 1, 1, 1), device=obs.device)
+    rows = torch.arange(height, device=obs.device)[:, None] * 64 // height - 12
+    columns = torch.arange(width, device=obs.device) * 64 // width - 24
+    box = ((h <= rows) & (rows < 2 * h)) & ((w <= columns) & (columns < 2 * w))
+    return torch.where(~box, obs, color).contiguous(memory_format=torch.channels_last)
+
+
+def color_cutout(obs: Tensor) -> Tensor:
+    return cutout(obs, torch.randint(256, (*obs.shape[:2], 1, 1), device=obs.device, dtype=obs.dtype))
+
+
+def random_choice(obs: Tensor, options: Sequence[Tensor]) -> Tensor:
+    """For each frame, one of its versions."""
+    pick = torch.randint(len(options), (len(obs), 1, 1, 1), device=obs.device)
+    for index, option in enumerate(options):
+        obs = torch.where(pick == index, option, obs)
+    return obs.contiguous(memory_format=torch.channels_last)
+
+
+def rotate(obs: Tensor) -> Tensor:
+    """Turns each frame by a multiple of 90°, or of 180° if it is not square."""
+    return random_choice(obs, [obs.rot90(k, (2, 3)) for k in range(0, 4, 1 if obs.shape[2] == obs.shape[3] else 2)])
+
+
+def grayscale(obs: Tensor) -> Tensor:
+    gray = 0.299 * obs[:, :1] + 0.587 * obs[:, 1:2] + 0.114 * obs[:, 2:] if obs.shape[1] == 3 else obs
+    return gray.expand_as(obs).contiguous(memory_format=torch.channels_last)
+
+
+def random_conv(obs: Tensor) -> Tensor:
+    """Filters each frame with a 3 by 3 kernel of its own, drawn as Xavier's normal initialisation does."""
+    count, channels, height, width = obs.shape
+    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device) / math.sqrt(9 * channels)
+    filtered = F.conv2d(obs.reshape(1, -1, height, width).float(), kernels, padding=1, groups=count)
+    return filtered.reshape(obs.shape).contiguous(memory_format=torch.channels_last)
+
+
+def recolor(frames: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
+    """Four (B,) adjustments of (B, T, C, H, W) frames in [0, 1], as one affine map of each pixel.
+
+    The hue is in turns about the grey axis. Frames that are not RGB have no saturation and no hue.
+    """
+    brightness, contrast, saturation, angle = (
+        x[:, None, None] for x in (brightness, contrast, saturation, math.tau * hue)
+    )
+    matrix = eye = torch.eye(frames.shape[2], device=frames.device)
+    if len(eye) == 3:
+        cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
+        matrix = 1 / 3 + saturation * (angle.cos() * (eye - 1 / 3) + angle.sin() * cross)
+    offset = brightness * (1 - contrast) * frames.mean((1, 2, 3, 4))[:, None, None]
+    matrix, offset = (brightness * contrast * matrix).to(frames.dtype), offset.to(frames.dtype)
+    return (matrix[:, None] @ frames.flatten(3)).add_(offset[:, None]).clamp_(0, 1).view_as(frames)
+
+
+def color_jitter(obs: Tensor) -> Tensor:
+    """Brightness, contrast and saturation within 40%, and any hue."""
+    noise = 2 * torch.rand((4, len(obs)), device=obs.device) - 1
+    brightness, contrast, saturation = 1 + 0.4 * noise[:3]
+    jittered = recolor(obs[:, None].contiguous() / 255, brightness, contrast, saturation, 0.5 * noise[3])
+    return (255 * jittered[:, 0]).contiguous(memory_format=torch.channels_last)
+
+
+AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda obs: obs,
+    "translate": translate,
+    "random_conv": random_conv,
+    "grayscale": grayscale,
+    "flip": lambda obs: random_choice(obs, [obs, obs.flip(2)]),
+    "rotate": rotate,
+    "cutout": cutout,
+    "color_cutout": color_cutout,
+    "color_jitter": color_jitter,
+}
+
+
+class Learner(nn.Module):
+    """A game between players. Each has its own parameters, its own Adam and its own loss."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args = args
+        self.device, self.dtype = device_and_dtype(args)
+        self.players: dict[str, list[nn.Parameter]] = {}
+        self.optimizers: dict[str, torch.optim.Adam] = {}
+
+    def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
+        self.players[name] = list(parameters)
+        self.optimizers[name] = torch.optim.Adam(self.players[name], lr, fused=True, **adam)
+
+    def gradients(
+        self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any
+    ) -> tuple[dict[str, Sequence[Tensor]], Losses]:
+        """From one forward pass, the gradient of each player's loss for that player alone."""
+        losses, logs = objective(*inputs)
+        grads: dict[str, Sequence[Tensor]] = {
+            name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
+        }
+        return grads, {name: value.detach() for name, value in logs.items()}
+
+    def descend(self, grads: dict[str, Sequence[Tensor]], max_norm: float | None = None) -> None:
+        for name, player_grads in grads.items():
+            # Fused Adam reads a gradient in the memory layout of its parameter.
+            for parameter, grad in zip(self.players[name], player_grads, strict=True):
+                same_layout = grad.stride() == parameter.stride()
+                parameter.grad = grad if same_layout else torch.empty_like(parameter).copy_(grad)
+            if max_norm is not None:
+                nn.utils.clip_grad_norm_(self.players[name], max_norm, foreach=True)
+            self.optimizers[name].step()
+            self.optimizers[name].zero_grad()
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """With --compile, `function` and its backward passes as one graph, captured on CUDA."""
+        if not self.args.compile:
+            return function
+        torch._dynamo.config.trace_autograd_ops = True
+        torch._dynamo.config.recompile_limit = 64
+        mode = "reduce-overhead" if self.device.type == "cuda" else None
+        graph = torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
+
+        def replay(*inputs: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()  # the last call's outputs may now be overwritten
+            return graph(*inputs)
+
+        return replay
+
+
+class PPO(Learner):
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
+        super().__init__(args)
+        self.agent = Agent(obs_shape, num_actions)
+        self.add_player("agent", self.agent.parameters(), args.learning_rate, eps=1e-5)
+        self.fast_gradients, self.fast_act = self.compiled(self.gradients), self.compiled(self.act)
+
+    def pixels(self, frames: Tensor, augmentation: str = "none") -> Tensor:
+        """The network's input for uint8 frames. Its type sets the precision of the convolutions."""
+        return AUGMENTATIONS[augmentation](frames.permute(0, 3, 1, 2)).to(self.dtype)
+
+    def features(self, obs: Tensor) -> Tensor:
+        return self.agent.encode(obs)
+
+    @torch.no_grad()
+    def act(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Actions for a rollout, their log-probabilities, and the values."""
+        log_pi, value = self.agent.decide(self.features(self.pixels(frames)))
+        action = sample(log_pi)
+        return action, log_pi.gather(1, action[:, None]).squeeze(1), value
+
+    def losses(self, batch: Batch) -> tuple[Losses, Losses]:
+        """Each player's loss, and the terms to log."""
+        z = self.features(self.pixels(batch.obs, self.args.augmentation))
+        loss, logs = ppo_loss(*self.agent.decide(z), batch, self.args)
+        return {"agent": loss}, logs
+
+    def chunks(self, indices: Tensor) -> Sequence[Tensor]:
+        return indices.split(self.args.chunk_size) if self.device.type == "cpu" else [indices]
+
+    def update_minibatch(self, rollout: Batch, indices: Tensor) -> Losses:
+        """One optimiser step, on the mean of the chunks' gradients."""
+        grads: dict[str, Any] = {}
+        logs: Losses = {}
+        for chunk in self.chunks(indices):
+            share = len(chunk) / len(indices)
+            chunk_grads, chunk_logs = self.fast_gradients(self.losses, rollout.take(chunk))
+            grads = grads or {name: [torch.zeros_like(p) for p in self.players[name]] for name in chunk_grads}
+            for name in grads:
+                torch._foreach_add_(grads[name], chunk_grads[name], alpha=share)
+            logs = {name: logs.get(name, 0) + share * value for name, value in chunk_logs.items()}
+        self.descend(grads, self.args.max_grad_norm)
+        return logs
+
+    def update(self, rollout: Batch, step: int) -> Losses:
+        """All epochs on the rollout that began at `step`. Returns the mean of each logged term."""
+        logs = []
+        for _ in range(self.args.update_epochs):
+            order = torch.randperm(len(rollout.obs), device=self.device)
+            for indices in order.tensor_split(self.args.num_minibatches):
+                stop_if_asked()
+                logs.append(self.update_minibatch(rollout, indices))
+        return {name: torch.stack([log[name] for log in logs]).mean() for name in logs[0]}
+
+
+class Baseline(PPO):
+    """Plain PPO (Schulman et al., 2017)."""
+
+    flags: ClassVar[tuple[str, ...]] = ()  # that apply to this baseline and not to all
+    defaults: ClassVar[dict[str, Any]] = {}
+
+
+# ---------------------------------------- RAD ----------------------------------------
+
+
+class RAD(Baseline):
+    """Laskin et al., "Reinforcement Learning with Augmented Data", NeurIPS 2020: PPO's update on augmented frames."""
+
+    flags, defaults = ("augmentation",), {"augmentation": "translate"}
+
+
+# ---------------------------------------- MixStyle ----------------------------------------
+
+
+class Style(NamedTuple):
+    mean: Tensor  # (B, C, 1, 1)
+    var: Tensor
+
+
+def style_of(z: Tensor) -> Style:
+    """Eq. 8: the mean and the variance of each channel of each sample, in float32."""
+    z = z.float()
+    mean = z.mean((2, 3), keepdim=True)
+    centred = z - mean
+    return Style(mean, (centred * centred).mean((2, 3), keepdim=True))
+
+
+def restyle(z: Tensor, old: Style, new: Style) -> Tensor:
+    """Eq. 7, γ (z - μ) / σ + β. It is Eq. 9 with another sample's style and Eq. 10 with the generator's."""
+    scale = ((new.var + 1e-5) / (old.var + 1e-5)).sqrt()
+    return (z * scale + (new.mean - old.mean * scale)).to(z.dtype)
+
+
+def mix_styles(style: Style, swap: bool = False) -> Style:
+    """Moves each style a uniform share of the way to another sample's, or all the way (Eq. 9)."""
+    partner = torch.rand(len(style.mean), device=style.mean.device).argsort()
+    share = 1.0 if swap else torch.rand_like(style.mean[:, :1])
+    return Style(style.mean.lerp(style.mean[partner], share), style.var.lerp(style.var[partner], share))
+
+
+class MixStyle(Baseline):
+    """Zhou et al., "Domain Generalization with MixStyle", ICLR 2021, as the layer that SAR builds on."""
+
+    def features(self, obs: Tensor) -> Tensor:
+        z = self.agent.encode(obs)
+        style = style_of(z)
+        return restyle(z, style, mix_styles(style))
+
+
+# ---------------------------------------- DrAC ----------------------------------------
+
+
+def drac_regularizers(log_pi: Tensor, value: Tensor, log_pi_aug: Tensor, value_aug: Tensor) -> Losses:
+    """G_π and G_V, which pull the outputs for an augmented frame towards those for the clean one."""
+    return {
+        "policy_regularizer": kl_divergence(log_pi.detach(), log_pi_aug),
+        "value_regularizer": 0.5 * F.mse_loss(value_aug, value.detach()),
+    }
+
+
+class DrAC(Baseline):
+    """Raileanu et al., "Automatic Data Augmentation for Generalization in Reinforcement Learning", NeurIPS 2021."""
+
+    flags: ClassVar[tuple[str, ...]] = ("augmentation", "drac_coef")
+    defaults = {"augmentation": "translate"}
+
+    def augmented(self, frames: Tensor) -> Tensor:
+        return self.pixels(frames, self.args.augmentation)
+
+    def losses(self, batch: Batch) -> tuple[Losses, Losses]:
+        clean = self.agent.decide(self.features(self.pixels(batch.obs)))
+        loss, logs = ppo_loss(*clean, batch, self.args)
+        terms = drac_regularizers(*clean, *self.agent.decide(self.features(self.augmented(batch.obs))))
+        return {"agent": loss + self.args.drac_coef * sum(terms.values())}, logs | terms
+
+
+class UCBDrAC(DrAC):
+    """DrAC, where a bandit picks the augmentation of each update by the returns that followed it."""
+
+    flags, defaults = ("drac_coef", "ucb_coef", "ucb_window"), {}
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
+        super().__init__(args, obs_shape, num_actions)
+        self.returns: dict[str, list[float]] = {arm: [] for arm in AUGMENTATIONS if arm != "none"}
+        self.arm = "none"
+
+    def get_extra_state(self) -> tuple[str, dict[str, list[float]]]:
+        return self.arm, self.returns
+
+    def set_extra_state(self, state: tuple[str, dict[str, list[float]]]) -> None:
+        self.arm, self.returns = state
+
+    def upper_bound(self, arm: str) -> float:
+        """Q + c √(ln t / N), where Q starts at 0, and N and t at 1."""
+        recent = self.returns[arm][-self.args.ucb_window :]
+        t, n = 1 + sum(map(len, self.returns.values())), 1 + len(self.returns[arm])
+        return sum(recent) / max(len(recent), 1) + self.args.ucb_coef * math.sqrt(math.log(t) / n)
+
+    def augmented(self, frames: Tensor) -> Tensor:
+        return self.pixels(frames, self.arm)
+
+    def update(self, rollout: Batch, step: int) -> Losses:
+        arm, returns = self.arm, self.returns
+        if arm != "none":  # this rollout came from the policy that the last arm trained
+            self.returns = returns | {arm: [*returns[arm], rollout.value_target.mean().item()]}
+        self.arm = max(self.returns, key=self.upper_bound)
+        try:
+            return super().update(rollout, step) | {"ucb_arm": torch.tensor(list(returns).index(self.arm))}
+        except Stopped:  # the step has not advanced, so the resumed run will reward that arm
+            self.arm, self.returns = arm, returns
+            raise
+
+
+class MetaDrAC(DrAC):
+    """DrAC, where the augmentation is a convolution, learned as in MAML on a held-out tenth of each rollout."""
+
+    flags, defaults = ("drac_coef", "meta_grad_clip"), {}
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
+        super().__init__(args, obs_shape, num_actions)
+        self.augmenter = conv(obs_shape[2], obs_shape[2])
+        self.add_player("augmenter", self.augmenter.parameters(), args.learning_rate, eps=1e-5)
+
+    def augmented(self, frames: Tensor, weights: Sequence[Tensor] = ()) -> Tensor:
+        weight, bias = weights or [parameter.detach() for parameter in self.augmenter.parameters()]
+        return F.conv2d(frames.permute(0, 3, 1, 2).float(), weight, 255 * bias, padding=1).to(self.dtype)
+
+    def augmenter_gradient(
+        self, rollout: Batch, indices: Tensor, weights: Sequence[Tensor], along: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """The gradient of DrAC's loss for these weights, or the product of its Hessian with `along`."""
+        total = [torch.zeros_like(weight) for weight in weights]
+        for chunk in self.chunks(indices):
+            frames = rollout.obs[chunk]
+            with torch.no_grad():
+                clean = self.agent.decide(self.features(self.pixels(frames)))
+            terms = drac_regularizers(*clean, *self.agent.decide(self.features(self.augmented(frames, weights))))
+            loss = self.args.drac_coef * torch.stack(list(terms.values())).sum()  # PPO's loss has no augmenter in it
+            grads = torch.autograd.grad(loss, weights, create_graph=bool(along))
+            grads = torch.autograd.grad(grads, weights, along) if along else grads
+            torch._foreach_add_(total, grads, alpha=len(chunk) / len(indices))
+        return total
+
+    def meta_gradient(self, rollout: Batch, train: Tensor, test: Tensor) -> list[Tensor]:
+        """d/dw L_test(w - η ∇L_train(w)) = (1 - η H_train) ∇L_test, in three passes that each fit in memory."""
+        weights, rate = list[Tensor](self.augmenter.parameters()), self.args.learning_rate
+        inner = self.augmenter_gradient(rollout, train, weights)
+        outer = self.augmenter_gradient(rollout, test, [w - rate * g for w, g in zip(weights, inner, strict=True)])
+        curvature = self.augmenter_gradient(rollout, train, weights, along=outer)
+        return [grad - rate * bend for grad, bend in zip(outer, curvature, strict=True)]
+
+    def update(self, rollout: Batch, step: int) -> Losses:
+        size = len(rollout.obs)
+        cut = size * 9 // 10
+        logs = super().update(Batch(*(column[:cut] for column in rollout)), step)
+        train = torch.randperm(cut, device=self.device)[: cut // self.args.num_minibatches]
+        grads = self.meta_gradient(rollout, train, test=torch.arange(cut, size, device=self.device))
+        logs["meta_gradient_norm"] = nn.utils.get_total_norm(grads)
+        self.descend({"augmenter": grads}, self.args.meta_grad_clip)
+        return logs
+
+
+# ---------------------------------------- DARL ----------------------------------------
+
+
+def reverse_gradient(x: Tensor, scale: Tensor) -> Tensor:
+    """x itself, with its gradient multiplied by -scale."""
+    return x.detach() - scale * (x - x.detach())
+
+
+def reversal_schedule(progress: float) -> float:
+    """Rises from 0 to 1, so that an untrained classifier does not steer the encoder (Ganin and Lempitsky, 2015)."""
+    return 2 / (1 + math.exp(-10 * progress)) - 1
+
+
+class DARL(Baseline):
+    """Li et al., "Domain Adversarial Reinforcement Learning", 2021: features from which no level can be told."""
+
+    flags = ("domain_coef",)
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
+        super().__init__(args, obs_shape, num_actions)
+        self.classifier = linear(256, args.num_levels)
+        self.add_player("agent", self.parameters(), args.learning_rate, eps=1e-5)
+        self.reversal = nn.Buffer(torch.zeros(()))
+
+    def losses(self, batch: Batch) -> tuple[Losses, Losses]:
+        hidden = self.agent.late(self.features(self.pixels(batch.obs))).float()
+        loss, logs = ppo_loss(*self.agent.heads(hidden), batch, self.args)
+        logits = self.classifier(reverse_gradient(hidden, self.reversal))
+        logs["domain"] = F.cross_entropy(logits, batch.level)
+        logs["domain_accuracy"] = (logits.argmax(1) == batch.level).float().mean()
+        return {"agent": loss + self.args.domain_coef * logs["domain"]}, logs
+
+    def update(self, rollout: Batch, step: int) -> Losses:
+        self.reversal.fill_(reversal_schedule(step / self.args.total_timesteps))
+        return super().update(rollout, step)
+
+
+ALGORITHMS: dict[str, type[Baseline]] = {
+    "ppo": Baseline,
+    "rad": RAD,
+    "mixstyle": MixStyle,
+    "drac": DrAC,
+    "ucb_drac": UCBDrAC,
+    "meta_drac": MetaDrAC,
+    "darl": DARL,
+}
+
+
+def make_learner(args: Args, obs_shape: Sequence[int], num_actions: int) -> PPO:
+    learner = ALGORITHMS[args.algo](args, obs_shape, num_actions)
+    return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+# ---------------------------------------- Rollouts ----------------------------------------
+
+
+class RewardNormalizer:
+    """Divides rewards by the running standard deviation of the discounted return."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        self.gamma, self.returns = gamma, np.zeros(num_envs)
+        self.count, self.mean, self.var = 1e-4, 0.0, 1.0
+
+    def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
+        self.returns = self.gamma * self.returns + rewards
+        self.count += len(rewards)
+        share, gap = len(rewards) / self.count, self.returns.mean() - self.mean
+        self.mean += share * gap
+        self.var += share * (self.returns.var() - self.var + (1 - share) * gap**2)
+        self.returns[dones] = 0
+        return np.clip(rewards / math.sqrt(self.var + 1e-8), -10, 10)
+
+    def state_dict(self) -> list[float]:
+        return [float(self.count), float(self.mean), float(self.var)]
+
+    def load_state_dict(self, state: list[float]) -> None:
+        self.count, self.mean, self.var = state
+
+
+class Collector:
+    """Plays the policy and keeps one rollout on the learner's device, its frames as uint8."""
+
+    def __init__(self, learner: PPO, envs: "Envs", normalize: RewardNormalizer) -> None:
+        self.learner, self.envs, self.normalize = learner, envs, normalize
+        shape, device = (learner.args.num_steps, learner.args.num_envs), learner.device
+        self.obs = torch.empty((*shape, *envs.obs_shape), dtype=torch.uint8, device=device)
+        self.actions = torch.empty(shape, dtype=torch.long, device=device)
+        self.log_probs = torch.empty(shape, device=device)
+        self.values = torch.empty((shape[0] + 1, shape[1]), device=device)
+        self.last = envs.reset()
+        self.scores = np.zeros(shape[1])
+
+    def collect(self, progress: Callable[[int], Any] = lambda steps: None) -> tuple[Batch, list[float]]:
+        """One rollout, and the raw returns of the episodes that ended in it."""
+        args, device, act = self.learner.args, self.learner.device, self.learner.fast_act
+        rewards, dones, levels = np.zeros((3, args.num_steps, args.num_envs), np.float32)
+        episode_returns: list[float] = []
+        for t in range(args.num_steps):
+            stop_if_asked()
+            self.obs[t], levels[t] = torch.from_numpy(self.last.obs), self.last.level
+            self.actions[t], self.log_probs[t], self.values[t] = act(self.obs[t])
+            step = self.last = self.envs.step(self.actions[t].cpu().numpy())
+            rewards[t], dones[t] = self.normalize(step.reward, step.done), step.done
+            if step.timed_out:  # the episode would have gone on, so its last frame has a value
+                ended, frames = list(step.timed_out), step.obs.copy()
+                frames[ended] = list(step.timed_out.values())
+                rewards[t, ended] += args.gamma * act(torch.from_numpy(frames).to(device))[2].cpu().numpy()[ended]
+            self.scores += step.reward
+            episode_returns += self.scores[step.done].tolist()
+            self.scores[step.done] = 0
+            progress(args.num_envs)
+        self.values[-1] = act(torch.from_numpy(self.last.obs).to(device))[2]
+
+        reward, done, level = torch.from_numpy(np.stack([rewards, dones, levels])).to(device)
+        advantage = generalized_advantages(reward, self.values, done, args.gamma, args.gae_lambda)
+        normalized = (advantage - advantage.mean()) / (advantage.std() + 1e-5)
+        value = self.values[:-1]
+        columns = self.obs, level.long(), self.actions, self.log_probs, value, normalized, value + advantage
+        return Batch(*(column.flatten(0, 1) for column in columns)), episode_returns
+
+
+# ---------------------------------------- Training ----------------------------------------
+
+
+def train(args: Args) -> None:
+    torch.manual_seed(args.seed)
+    spaces = check_suites(args)
+    learner = make_learner(args, *spaces)
+    normalizer = RewardNormalizer(args.num_envs, args.gamma)
+    batch_size = args.num_envs * args.num_steps
+    rollout_bytes = batch_size * math.prod(spaces[0])
+    check_memory(rollout_bytes, learner.device, "lower --num-envs or --num-steps")
+
+    with Run(args, learner, spaces, normalizer=normalizer) as run:
+        envs = make_envs(args, training_suite(args), args.num_envs, derive_seed(args.seed, "rollout", run.step))
+        collector = Collector(learner, envs, normalizer)
+        tqdm.write(f"Training on {envs.definition}. A rollout takes {rollout_bytes / 1e9:.2f} GB.")
+        while run.step < args.total_timesteps:
+            rollout, episode_returns = collector.collect(run.progress.update)
+            logs = learner.update(rollout, run.step)
+            run.step += batch_size
+            run.log_returns(episode_returns)
+            run.log_losses(logs)
+            run.save_if_due()
+            if args.eval_every and run.step % args.eval_every < batch_size and run.step < args.total_timesteps:
+                run.evaluate(min(10, args.eval_episodes))
+        envs.close()
+        run.finish(simulator_steps=run.step)
+
+
+# ---------------------------------------- Environments ----------------------------------------
+
+GAMES = (
+    *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
+    *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
+)
+
+
+class Step(NamedTuple):
+    """Where an episode ended, `obs` and `level` already belong to the next one."""
+
+    obs: np.ndarray  # (N, H, W, C), uint8
+    level: np.ndarray
+    reward: np.ndarray
+    done: np.ndarray
+    timed_out: dict[int, np.ndarray]  # the last frame of each episode that a time limit cut
+    success: dict[int, bool]
+
+
+class Envs(Protocol):
+    obs_shape: tuple[int, ...]
+    num_actions: int
+    definition: str
+
+    def reset(self) -> Step: ...
+    def step(self, actions: np.ndarray) -> Step: ...
+    def close(self) -> None: ...
+
+
+class ProcgenEnvs:
+    """The games of the `procgen` package. Their own time-outs end an episode, as in the papers."""
+
+    obs_shape: tuple[int, ...] = (64, 64, 3)
+    num_actions = 15
+
+    def __init__(self, game: str, mode: str, levels: range, count: int, seed: int) -> None:
+        self.definition = f"{game}, {mode}, levels {levels[0]} to {levels[-1]}"
+        self.games = self.open(game, mode, count, seed, start_level=levels.start, num_levels=len(levels))
+
+    def open(self, game: str, mode: str, count: int, seed: int, **levels: int) -> Any:
+        from procgen import ProcgenGym3Env
+
+        return ProcgenGym3Env(count, game, distribution_mode=mode, rand_seed=seed, **levels)
+
+    def observe(self) -> Step:
+        reward, obs, first = self.games.observe()
+        level = np.array([info["level_seed"] for info in self.games.get_info()])
+        return Step(obs["rgb"], level, reward, first, {}, {})
+
+    def reset(self) -> Step:
+        return self.observe()
+
+    def step(self, actions: np.ndarray) -> Step:
+        self.games.act(actions)
+        return self.observe()
+
+    def close(self) -> None:
+        self.games.close()
+
+
+class EnvpoolEnvs(ProcgenEnvs):
+    """The same games as `envpool` builds them, for the Pythons that `procgen` does not support."""
+
+    def open(self, game: str, mode: str, count: int, seed: int, **levels: int) -> Any:
+        if sys.platform == "linux":  # the games link to Qt 5, which a wheel supplies without root
+            qt = importlib.metadata.distribution("PyQt5-Qt5").locate_file("PyQt5/Qt5/lib/libQt5Gui.so.5")
+            ctypes.CDLL(str(qt))
+        import envpool
+
+        name = f"{game.title()}{mode.title()}-v0"
+        return envpool.make_gymnasium(name, num_envs=count, seed=seed, channel_first=False, **levels)
+
+    def reset(self) -> Step:
+        obs, info = self.games.reset()
+        return Step(obs, info["level_seed"], np.zeros(len(obs)), np.ones(len(obs), bool), {}, {})
+
+    def step(self, actions: np.ndarray) -> Step:
+        obs, reward, terminated, truncated, info = self.games.step(actions.astype(np.int32))
+        done, level = terminated | truncated, info["level_seed"]
+        if done.any():  # left alone, envpool would spend the next step on the reset and ignore its action
+            first, info = self.games.reset(np.flatnonzero(done).astype(np.int32))
+            obs[info["env_id"]], level[info["env_id"]] = first, info["level_seed"]
+        return Step(obs, level, reward, done, {}, {})
+
+
+class GymEnvs:
+    """Copies of any Gymnasium environment with uint8 images and discrete actions."""
+
+    def __init__(self, env_id: str, count: int, seed: int) -> None:
+        self.envs, self.seed, self.definition = [make_gym_env(env_id) for _ in range(count)], seed, env_id
+        actions = self.envs[0].action_space
+        if not isinstance(actions, gym.spaces.Discrete):
+            raise RunError(f"{env_id} has actions {actions}. PPO needs discrete ones; the SAC scripts take a Box.")
+        self.num_actions, self.first_action = int(actions.n), int(actions.start)
+        self.obs_shape: tuple[int, ...] = channels_last(self.envs[0].observation_space.sample()).shape
+
+    def reset(self) -> Step:
+        obs = np.stack([channels_last(env.reset(seed=self.seed + i)[0]) for i, env in enumerate(self.envs)])
+        return Step(obs, np.zeros(len(obs)), np.zeros(len(obs)), np.ones(len(obs), bool), {}, {})
+
+    def step(self, actions: np.ndarray) -> Step:
+        count = len(self.envs)
+        obs = np.empty((count, *self.obs_shape), np.uint8)
+        step = Step(obs, np.zeros(count), np.zeros(count), np.zeros(count, bool), {}, {})
+        for i, env in enumerate(self.envs):
+            frame, step.reward[i], terminated, truncated, info = env.step(self.first_action + int(actions[i]))
+            if truncated and not terminated:
+                step.timed_out[i] = channels_last(frame).copy()
+            if "success" in info:
+                step.success[i] = bool(info["success"])
+            step.done[i] = terminated or truncated
+            obs[i] = channels_last(env.reset()[0] if step.done[i] else frame)
+        return step
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def make_gym_env(env_id: str) -> gym.Env:
+    try:
+        env = gym.make(env_id)
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise RunError(f"cannot make the Gymnasium environment {env_id!r}: {error}") from error
+    space = env.observation_space
+    if not isinstance(space, gym.spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
+        raise RunError(f"{env_id} has observations {space}. Wrap it so that they are uint8 images.")
+    return env
+
+
+def channels_last(frame: np.ndarray) -> np.ndarray:
+    """An (H, W), (C, H, W) or (H, W, C) image as (H, W, C)."""
+    frame = np.atleast_3d(frame)
+    return frame.transpose(1, 2, 0) if frame.shape[0] < frame.shape[2] else frame
+
+
+def canonical_env_id(name: str) -> str:
+    """A game's name from any of its usual spellings. A Gymnasium id stays as it is."""
+    name = name.strip()
+    game = re.sub(r"^(procgen:)?procgen[-_]|-v0$|[-_ ]", "", name.lower())
+    if name not in gym.registry and game in GAMES:
+        return game
+    if name in gym.registry or ":" in name:
+        return name
+    raise RunError(f"unknown game {name!r}.{suggestion(game, [*GAMES, *gym.registry])} Games: {', '.join(GAMES)}.")
+
+
+def training_suite(args: Args) -> str:
+    return "train" if args.env_id in GAMES else args.env_id
+
+
+def make_envs(args: Args, suite: str, count: int, seed: int) -> Envs:
+    if suite in gym.registry or ":" in suite:
+        return GymEnvs(suite, count, seed)
+    if args.env_id not in GAMES or suite not in ("train", "test"):
+        raise RunError(f"unknown suite {suite!r} for {args.env_id}. Use a Gymnasium id or, on Procgen, train or test.")
+    levels = range(args.num_levels) if suite == "train" else range(args.num_levels, 2**31 - 1)
+    backend = ProcgenEnvs if importlib.util.find_spec("procgen") else EnvpoolEnvs
+    try:
+        return backend(args.env_id, args.distribution_mode, levels, count, seed)
+    except (ImportError, OSError) as error:
+        cure = "Install the `procgen` extra; on Linux it also needs libGL and glib (libgl1, libglib2.0-0)."
+        raise RunError(f"cannot load Procgen: {error}. {cure}") from error
+
+
+def check_suites(args: Args) -> tuple[tuple[int, ...], int]:
+    """Opens every suite before training. Returns the shape of a frame and the number of actions."""
+    spaces = {}
+    for suite in dict.fromkeys([training_suite(args), *args.eval_suites]):
+        envs = make_envs(args, suite, 1, 0)
+        spaces[suite] = envs.obs_shape, envs.num_actions
+        tqdm.write(f"Suite {suite}: {envs.definition}")
+        envs.close()
+    if len(set(spaces.values())) > 1:
+        raise RunError(f"all suites need the same frame shape and number of actions, but they have {spaces}.")
+    return spaces[training_suite(args)]
+
+
+# ---------------------------------------- Evaluation ----------------------------------------
+
+
+def evaluate(
+    agent: Agent, args: Args, suite: str, episodes: int, seed: int, video: Path | None = None
+) -> dict[str, Any]:
+    """Plays a fixed number of episodes in each environment: the first to finish would be the short ones."""
+    count = min(episodes, args.num_envs)
+    envs = make_envs(args, suite, count, seed)
+    quota = np.bincount(np.arange(episodes) % count)
+    scores, actions, solved = np.zeros(count), np.zeros(count, int), dict[int, bool]()
+    returns: list[float] = []
+    successes, frames, filming = [], [], video is not None
+    step = envs.reset()
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        while quota.any():
+            stop_if_asked()
+            if filming:
+                frames.append(step.obs[0] if step.obs.shape[3] == 3 else step.obs[0, :, :, -1])
+            actions[quota > 0] = agent.act(step.obs[quota > 0])
+            step = envs.step(actions)
+            scores += step.reward
+            solved |= {i: solved.get(i, False) or success for i, success in step.success.items()}
+            filming &= not step.done[0]
+            for i in np.flatnonzero(step.done & (quota > 0)).tolist():
+                returns.append(float(scores[i]))
+                successes.append(solved.pop(i, None))
+                scores[i], quota[i] = 0, quota[i] - 1
+    envs.close()
+    if video:
+        write_video(video, frames)
+    return evaluation_record(suite, {"definition": envs.definition}, returns, successes)
+
+
+def evaluation_record(
+    suite: str, about: dict[str, Any], returns: list[float], successes: list[bool | None]
+) -> dict[str, Any]:
+    record = {"suite": suite, "data": None, "stand_in": False, **about, "returns": returns}
+    if any(success is not None for success in successes):
+        record["successes"] = [bool(success) for success in successes]
+    return record
+
+
+def write_video(path: Path, frames: list[np.ndarray]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    iio.imwrite(path, np.stack(frames), fps=20, macro_block_size=2)
+
+
+# ---------------------------------------- Runs and checkpoints ----------------------------------------
+
+FORMAT = 1  # of checkpoint.pt and results.json
+PACKAGES = ("torch", "numpy", "gymnasium", "procgen", "envpool")
+STOP_SIGNALS: list[int] = []
+
+
+class RunError(Exception):
+    """A problem that the user can cure, reported without a traceback."""
+
+
+class Stopped(BaseException):
+    """SIGINT or SIGTERM, raised at a point where the state is whole."""
+
+
+def stop_if_asked() -> None:
+    if STOP_SIGNALS:
+        raise Stopped
+
+
+def derive_seed(seed: int, stream: str, step: int) -> int:
+    """Unrelated seeds for different runs, uses and steps. Plain offsets would overlap between runs."""
+    return int(np.random.SeedSequence([seed, zlib.crc32(stream.encode()), step]).generate_state(1)[0] >> 2)
+
+
+def device_and_dtype(args: Args) -> tuple[torch.device, torch.dtype]:
+    if args.cuda and torch.cuda.is_available():
+        device, has_bfloat16 = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        device, has_bfloat16 = "cpu", torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.device(device), torch.bfloat16 if args.amp and has_bfloat16 else torch.float32
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_memory(needed: int, device: torch.device, cure: str) -> None:
+    if needed > (memory := memory_of(device)):
+        raise RunError(f"the frames need {needed / 1e9:.1f} GB, but the {device} has {memory / 1e9:.1f} GB: {cure}.")
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """After a crash or a full disk, `path` holds the old content or the new, and never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_tensors(path: Path, content: Any) -> None:
+    torch.save(content, buffer := io.BytesIO())
+    write_atomically(path, buffer.getbuffer())
+
+
+def load_tensors(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not verify checksums
+                raise zipfile.BadZipFile("wrong checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
+        raise RunError(f"{path} is damaged. Restore it from a copy, or start again in a new --run-dir.") from error
+
+
+def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path = Path(run_dir).expanduser() / "checkpoint.pt"
+    if not path.is_file():
+        raise RunError(f"there is no checkpoint at {path}. Give the folder of an earlier run as --run-dir.")
+    checkpoint = load_tensors(path)
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
+        raise RunError(f"{path} is not a checkpoint of format {FORMAT}. Open it with the release that wrote it.")
+    if checkpoint["script"] != SCRIPT:
+        raise RunError(f"{path} belongs to {checkpoint['script']}.py. Open it with that script.")
+    return checkpoint
+
+
+def load_agent(run_dir: str | Path, device: str = "cpu") -> Agent:
+    """The trained agent of a run, ready for `act`."""
+    checkpoint = read_checkpoint(run_dir)
+    args = Args(**checkpoint["args"] | {"cuda": False, "compile": False})
+    with torch.random.fork_rng(devices=[]):
+        learner = make_learner(args, *checkpoint["spaces"])
+    learner.load_state_dict(checkpoint["state"]["learner"])
+    return learner.agent.to(device).eval()
+
+
+class Run:
+    """A run folder: its lock, logs, checkpoint and results. `parts` are saved beside the learner."""
+
+    def __init__(self, args: Args, learner: Any, spaces: tuple[Sequence[int], int], **parts: Any) -> None:
+        self.args, self.learner, self.spaces, self.dir = args, learner, spaces, Path(args.run_dir)
+        optimizers = {f"{name}_optimizer": optimizer for name, optimizer in learner.optimizers.items()}
+        self.parts = {"learner": learner, **optimizers, **parts}
+        self.step, self.saved_at = 0, time.monotonic()
+        self.recent_returns: deque[float] = deque(maxlen=20)
+
+    def __enter__(self) -> "Run":
+        args = self.args
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if not args.resume and any(not path.name.startswith(".") for path in self.dir.iterdir()):
+            raise RunError(f"{self.dir} is taken. Add --resume to continue that run, or choose another --run-dir.")
+        self.lock = (self.dir / ".lock").open("w")
+        try:
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"another process is training in {self.dir}. Stop it, or wait for it.") from None
+        if args.track:
+            import wandb
+
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.dir.name}
+            wandb.init(**names, config=asdict(args), sync_tensorboard=True)
+        self.restore() if args.resume else self.save()
+        tqdm.write(f"{args.algo} on {self.learner.device} in {self.learner.dtype}, from step {self.step}: {args}")
+        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if args.resume else None)
+        self.progress = tqdm(total=args.total_timesteps, initial=self.step, unit="step", smoothing=0, mininterval=1)
+        self.started = self.step, time.monotonic()
+        self.handlers = {
+            number: signal.signal(number, lambda number, _: STOP_SIGNALS.append(number))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.progress.close()
+        try:
+            if kind is Stopped:
+                self.save()
+                print(f"Stopped at step {self.step}. To go on, add --resume --run-dir {shlex.quote(str(self.dir))}")
+                raise SystemExit(128 + STOP_SIGNALS[0])
+        finally:
+            STOP_SIGNALS.clear()
+            for number, handler in self.handlers.items():
+                signal.signal(number, handler)
+            self.lock.close()
+            self.writer.close()
+
+    def require_finite(self, tensors: Iterable[Tensor]) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            cure = "The last good checkpoint is kept. Try a lower --learning-rate, and check the rewards."
+            raise RunError(f"a loss or a weight is not finite at step {self.step}. {cure}")
+
+    def save(self) -> None:
+        self.require_finite(self.learner.parameters())
+        checkpoint = {
+            **self.identity(),
+            "spaces": self.spaces,
+            "state": {name: part.state_dict() for name, part in self.parts.items()},
+            "rng": torch.get_rng_state(),
+            "cuda_rng": torch.cuda.get_rng_state() if self.learner.device.type == "cuda" else None,
+        }
+        save_tensors(self.dir / "checkpoint.pt", checkpoint)
+        self.saved_at = time.monotonic()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
+
+    def restore(self) -> None:
+        checkpoint = read_checkpoint(self.dir)
+        self.step = checkpoint["global_step"]
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint["state"][name])
+        torch.set_rng_state(checkpoint["rng"])
+        if self.learner.device.type == "cuda" and checkpoint["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(checkpoint["cuda_rng"])
+
+    def identity(self) -> dict[str, Any]:
+        args = self.args
+        names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
+        return {"format": FORMAT, **names, "global_step": self.step, "args": asdict(args)}
+
+    def log_returns(self, returns: list[float]) -> None:
+        if returns:
+            self.recent_returns.extend(returns)
+            self.writer.add_scalar("charts/episodic_return", np.mean(returns), self.step)
+            self.progress.set_postfix_str(f"return {np.mean(self.recent_returns):.2f}", refresh=False)
+
+    def log_losses(self, logs: Losses) -> None:
+        self.require_finite(logs.values())
+        for name, value in logs.items():
+            self.writer.add_scalar(f"losses/{name}", value.item(), self.step)
+        step, start = self.started
+        self.writer.add_scalar("charts/SPS", (self.step - step) / (time.monotonic() - start), self.step)
+
+    def evaluate(self, episodes: int) -> dict[str, dict[str, Any]]:
+        """Tests the agent on every suite, and adds the records to evaluations.jsonl."""
+        args, path, records = self.args, self.dir / "evaluations.jsonl", {}
+        for suite in args.eval_suites:
+            name = re.sub(r"[^\w.-]", "_", f"{suite}-{self.step}.mp4")
+            video = self.dir / "videos" / name if args.capture_video else None
+            seed = derive_seed(args.seed, suite, self.step)
+            record = records[suite] = evaluate(self.learner.agent, args, suite, episodes, seed, video)
+            line = json.dumps({"step": self.step, **record}) + "\n"
+            write_atomically(path, (path.read_bytes() if path.exists() else b"") + line.encode())
+            label, mean = suite + " (stand-in)" * record["stand_in"], np.mean(record["returns"])
+            self.writer.add_scalar(f"eval/{suite}" + "_stand-in" * record["stand_in"], mean, self.step)
+            tqdm.write(f"Step {self.step}, {label}: return {mean:.2f} over {episodes} episodes")
+        return records
+
+    def finish(self, simulator_steps: int, training_data: dict[str, Any] | None = None) -> None:
+        """The last checkpoint, the final evaluation and results.json."""
+        self.save()
+        records = self.evaluate(self.args.eval_episodes)
+        installed = {package.name: package.version for package in importlib.metadata.distributions()}
+        about = {suite: {key: records[suite][key] for key in ("definition", "data", "stand_in")} for suite in records}
+        results = {
+            **self.identity(),
+            "simulator_steps": simulator_steps,
+            "device": f"{self.learner.device}, {self.learner.dtype}",
+            "versions": {name: installed[name] for name in PACKAGES if name in installed},
+            "data": {"training": training_data, "eval": about},
+            "eval": {suite: record["returns"] for suite, record in records.items()},
+            "successes": {suite: record["successes"] for suite, record in records.items() if "successes" in record},
+        }
+        write_atomically(self.dir / "results.json", json.dumps(results).encode() + b"\n")
+
+
+# ---------------------------------------- Command line ----------------------------------------
+
+# What --resume may change: nothing that alters what is learned.
+RESUMABLE = (
+    *("total_timesteps", "run_dir", "resume", "checkpoint_seconds", "cuda", "compile", "torch_deterministic"),
+    *("eval_suites", "eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(choices), 1))
+
+
+def check_ranges(args: Args, positive: Sequence[str], fractions: Sequence[str]) -> None:
+    for name, value in asdict(args).items():
+        if isinstance(value, int | float) and not 0 <= value < 2**63:
+            raise RunError(f"{flag(name)} must be finite and not negative, but it is {value}.")
+        if name in positive and value == 0:
+            raise RunError(f"{flag(name)} must be above 0.")
+        if name in fractions and value > 1:
+            raise RunError(f"{flag(name)} must be at most 1, but it is {value}.")
+
+
+def check_args(args: Args) -> None:
+    sizes = "total_timesteps", "num_envs", "num_steps", "num_minibatches", "update_epochs", "chunk_size"
+    others = "num_levels", "eval_episodes", "learning_rate", "max_grad_norm"
+    check_ranges(args, positive=sizes + others, fractions=("gamma", "gae_lambda"))
+    if args.num_levels > 2**24:
+        raise RunError(f"--num-levels must be at most {2**24}, which leaves the other levels for testing.")
+    if (batch_size := args.num_envs * args.num_steps) % args.num_minibatches:
+        raise RunError(
+            f"--num-minibatches {args.num_minibatches} does not divide the batch of {batch_size} steps"
+            " (--num-envs times --num-steps). Change one of the three."
+        )
+
+
+def parse_args(argv: Sequence[str]) -> Args:
+    """The flags that were typed, over the paper's settings or, with --resume, over the run's own."""
+    parsed = asdict(tyro.cli(Args, args=argv))
+    typed = {re.sub(r"^--(no[-_])?|=.*", "", word).replace("-", "_") for word in argv if word.startswith("--")}
+    given = {name: value for name, value in parsed.items() if name in typed}
+    given |= {name: os.path.abspath(os.path.expanduser(v)) for name, v in given.items() if name.endswith("_dir") and v}
+    if parsed["resume"]:
+        checkpoint = read_checkpoint(given.setdefault("run_dir", "."))
+        stored = checkpoint["args"]
+        args = Args(**stored | given)
+        args.env_id = canonical_env_id(args.env_id)
+        check_args(args)
+        for name in given:
+            if name not in RESUMABLE and getattr(args, name) != stored[name]:
+                raise RunError(f"--resume keeps the run's settings, and its {flag(name)} is {stored[name]}.")
+        if args.total_timesteps < min(checkpoint["global_step"], stored["total_timesteps"]):
+            raise RunError(f"the run is at step {checkpoint['global_step']}: --total-timesteps can only extend it.")
+    else:
+        args = make_args(**given)
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise RunError("--track needs Weights & Biases: pip install wandb")
+    name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+    args.run_dir = args.run_dir or f"runs/{name}"
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.backends.cuda.matmul.allow_tf32 = args.amp
+        torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow a CPU
+        train(args)
+    except (RunError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

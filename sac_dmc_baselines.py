@@ -1,0 +1,1956 @@
+# /// script
+# requires-python = ">=3.10,<3.13"
+# dependencies = [
+#   "torch>=2.13,<3", "numpy>=1.26,<3", "gymnasium>=1.4,<2", "tyro>=1.0.17,<2", "tensorboard>=2.22,<3",
+#   "tqdm>=4.70,<5", "imageio[ffmpeg]>=2.38,<3",
+#   "dm_control>=1.0.28,<1.1", "distracting_control==0.1.1rc3", "opencv-python-headless>=4.11,<6",
+# ]
+# ///
+"""The baselines of the SAR and EAR papers on DeepMind Control, and every test suite of both.
+
+SAC, domain randomisation, CURL, DrQ, PAD, SODA, SVEA and VAI share one SAC. Each has a section
+with its paper. A section that you do not need can be deleted, with its line in `ALGORITHMS`.
+They also train on any Gymnasium environment with images and continuous actions.
+
+    python sac_dmc_baselines.py --algo svea --env-id walker-walk
+"""
+
+import contextlib
+import copy
+import difflib
+import fcntl
+import functools
+import glob
+import importlib.metadata
+import importlib.util
+import io
+import itertools
+import json
+import math
+import os
+import pickle
+import re
+import shlex
+import signal
+import sys
+import time
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import cv2
+import gymnasium as gym
+import imageio.v3 as iio
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+SCRIPT = "sac_dmc_baselines"
+
+
+@dataclass
+class Args:
+    """Train a baseline on SAC. The defaults are those of the paper that compares with it, then its own."""
+
+    algo: Literal["sac", "dr", "curl", "drq", "pad", "soda", "svea", "vai"] = "sac"
+    """the baseline"""
+    env_id: str = "walker-walk"
+    """a DeepMind Control task, or a Gymnasium id with images and continuous actions"""
+    exp_name: str = "sac"
+    """the name of this experiment; by default the baseline's"""
+    seed: int = 1
+    """the seed of every random stream"""
+    total_timesteps: int = 500_000
+    """agent steps to train for"""
+    preset: Literal["sar", "ear"] = "sar"
+    """whose network, frames and replay buffer to use; by default sar for sac, curl and drq, and else ear"""
+
+    # The baselines' own
+    num_target_augs: int = 1
+    """drq: K, the shifts that the target is averaged over"""
+    num_online_augs: int = 1
+    """drq: M, the shifts that the critic's loss is averaged over"""
+    aux_learning_rate: float = 1e-3
+    """curl, pad, soda, vai: the learning rate of the auxiliary task; soda's default is 3e-4"""
+    adapt_batch_size: int = 32
+    """pad: crops of the latest transition in each test-time update; 0 for no adaptation"""
+    aux_batch_size: int = 256
+    """soda: observations in an auxiliary update"""
+    aux_tau: float = 0.005
+    """soda: the rate at which the momentum network follows"""
+    strong_augmentation: Literal["conv", "overlay"] = "conv"
+    """svea: a random convolution, or an overlay with an image from places/"""
+    vai_frames: int = 5000
+    """vai: random steps whose frames train the keypoints and the mask"""
+    keypoint_updates: int = 3000
+    """vai: updates of the first stage"""
+    mask_updates: int = 3000
+    """vai: updates of the second stage"""
+    vai_batch_size: int = 64
+    """vai: frames in an update of those stages"""
+    num_keypoints: int = 12
+    """vai: keypoints; its authors raise this to 24 where the mask misses parts"""
+    mask_threshold: float = 0.35
+    """vai: the change of a reconstructed pixel that marks it as foreground"""
+
+    # SAC
+    num_convs: int = 3
+    """convolutions in the encoder; set by the preset"""
+    feature_dim: int = 50
+    """the size of the actor's and the critic's projection; set by the preset"""
+    augmentation: Literal["none", "crop", "shift"] = "none"
+    """crop 84 pixels of 100, or shift by up to 4 in 84, in each update; set by the preset"""
+    buffer_size: int = 100_000
+    """frames in the replay buffer, one for each step and each reset; set by the preset"""
+    num_filters: int = 32
+    """channels of each convolution"""
+    hidden_dim: int = 1024
+    """units in each hidden layer of the actor and the critic"""
+    batch_size: int = 128
+    """transitions in an update"""
+    learning_starts: int = 1000
+    """random steps at the start; as many updates follow, then one for each step"""
+    learning_rate: float = 1e-3
+    """the learning rate of the networks"""
+    alpha_learning_rate: float = 1e-4
+    """the learning rate of the temperature"""
+    init_alpha: float = 0.1
+    """the first temperature"""
+    gamma: float = 0.99
+    """the discount"""
+    tau: float = 0.01
+    """the rate at which the target's Q heads follow"""
+    encoder_tau: float = 0.05
+    """the rate at which the target's encoder and projection follow"""
+    policy_frequency: int = 2
+    """critic updates for each update of the actor and the temperature"""
+    target_network_frequency: int = 2
+    """critic updates for each update of the target"""
+
+    # The environment and evaluation
+    image_size: int = 84
+    """the side of the network's input; crops are cut from frames 100/84 as large"""
+    frame_stack: int = 3
+    """frames in an observation"""
+    action_repeat: int = 4
+    """control steps for each agent step; by default 8 on cartpole, 2 on finger and 1 on a Gymnasium id"""
+    episode_length: int = 1000
+    """control steps in an episode; 0, the default on a Gymnasium id, keeps its own limit"""
+    fast_render: bool = False
+    """render without shadows, reflections and multisampling, which changes the picture"""
+    data_dir: str = ""
+    """a folder with any of DAVIS/, video_easy/, video_hard/ and places/; a stand-in replaces the others"""
+    eval_suites: tuple[str, ...] = ("clean", "moderate", "hard")
+    """any suite of either paper (see `make_control`), or Gymnasium ids; by default those of the preset"""
+    eval_every: int = 25_000
+    """steps between tests of up to 10 episodes during training; 0 for none"""
+    eval_episodes: int = 10
+    """episodes per suite at the end"""
+
+    # The run and the machine
+    run_dir: str = ""
+    """where the run is written; by default runs/{env_id}__{exp_name}__{seed}__{time}"""
+    resume: bool = False
+    """continue the run in --run-dir with its stored settings"""
+    checkpoint_seconds: float = 120.0
+    """seconds between checkpoints"""
+    cuda: bool = True
+    """use CUDA where there is one"""
+    amp: bool = True
+    """run the convolutions in bfloat16 where the device has it"""
+    compile: bool = field(default_factory=torch.cuda.is_available)
+    """use torch.compile, with CUDA graphs on CUDA; on by default where there is CUDA"""
+    torch_deterministic: bool = True
+    """make cuDNN deterministic"""
+    track: bool = False
+    """copy the logs to Weights & Biases"""
+    wandb_project_name: str = "sar-ear"
+    """the Weights & Biases project"""
+    wandb_entity: str | None = None
+    """the Weights & Biases team"""
+    capture_video: bool = False
+    """save one episode of every evaluation under videos/"""
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
+    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
+}
+
+
+def task_defaults(env_id: str) -> dict[str, Any]:
+    if is_gym_id(env_id):
+        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
+    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
+
+
+def make_args(**given: Any) -> Args:
+    """The given settings, with this baseline's and this task's in place of the others."""
+    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
+    algo = given.get("algo", Args.algo)
+    check_flags(algo, given)
+    preset = given.get("preset", ALGORITHMS[algo].preset)
+    defaults = PRESETS[preset] | {"preset": preset, "exp_name": algo} | ALGORITHMS[algo].defaults
+    if preset == "ear":
+        defaults |= {"eval_suites": ("clean", "color_hard", "video_easy"), "eval_episodes": 100}
+    if algo == "vai" and "preset" not in given and not env_id.startswith("finger-"):
+        defaults["num_convs"] = 4  # VAI's own encoder, which gives the size in Table 1 of EAR
+    args = Args(**defaults | task_defaults(env_id) | given)
+    check_args(args)
+    sizes = "num_target_augs", "num_online_augs", "keypoint_updates", "mask_updates", "vai_batch_size", "num_keypoints"
+    check_ranges(args, positive=sizes, fractions=("aux_tau",))
+    if args.aux_batch_size < 2:
+        raise RunError("--aux-batch-size must be at least 2, for batch normalisation.")
+    if algo == "dr" and is_gym_id(env_id):
+        raise RunError(
+            "--algo dr recolours a DeepMind Control task. Randomise your own environment, and use --algo sac."
+        )
+    return args
+
+
+def check_flags(algo: str, given: Iterable[str]) -> None:
+    for name in given:
+        owners = [owner for owner, baseline in ALGORITHMS.items() if name in baseline.flags]
+        if owners and algo not in owners:
+            raise RunError(f"{flag(name)} does not apply to --algo {algo}, only to {', '.join(owners)}.")
+
+
+# ---------------------------------------- Networks ----------------------------------------
+
+
+class Mixed(nn.Sequential):
+    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            return super().forward(x)
+
+
+class Flatten(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def initialize(layer: nn.Module) -> None:
+    """Orthogonal weights. A convolution has them at its centre, which lets 11 layers learn."""
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        nn.init.zeros_(layer.get_parameter("bias"))
+    if isinstance(layer, nn.Linear):
+        nn.init.orthogonal_(layer.weight)
+    if isinstance(layer, nn.Conv2d):
+        nn.init.orthogonal_(nn.init.zeros_(layer.weight).data[:, :, 1, 1], 2**0.5)
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    return nn.Sequential(*layers).apply(initialize)
+
+
+class Encoder(nn.Module):
+    """Unpadded convolutions, cut after 2 of 3 or 8 of 11, where a method can branch off."""
+
+    def __init__(self, args: Args, channels: int) -> None:
+        super().__init__()
+        filters, cut = args.num_filters, 2 * round(0.7 * args.num_convs)
+        layers: list[nn.Module] = [nn.Conv2d(channels, filters, 3, stride=2), nn.ReLU(inplace=True)]
+        for _ in range(args.num_convs - 1):
+            layers += nn.Conv2d(filters, filters, 3), nn.ReLU(inplace=True)
+        self.early, self.late = Mixed(*layers[:cut]).apply(initialize), Mixed(*layers[cut:]).apply(initialize)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.late(self.early(obs))  # (B, 9, 84, 84) in [0, 1] -> (B, 32, 37, 37) after 3 layers
+
+
+def map_side(args: Args) -> int:
+    """The side of the encoder's output."""
+    return (args.image_size - 1) // 2 - 2 * (args.num_convs - 1)
+
+
+class Projection(nn.Module):
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        linear = nn.Linear(args.num_filters * map_side(args) ** 2, args.feature_dim)
+        self.linear, self.norm = Mixed(Flatten(), linear).apply(initialize), nn.LayerNorm(args.feature_dim)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.norm(self.linear(features).float()).tanh()  # the code, (B, feature_dim)
+
+
+class Policy(NamedTuple):
+    """A Gaussian whose samples tanh squashes into actions."""
+
+    mean: Tensor  # (B, A)
+    log_std: Tensor
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """A reparameterised action and its log-probability."""
+        noise = torch.randn_like(self.mean)
+        u = self.mean + noise * self.log_std.exp()
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh² u), without overflow
+        return u.tanh(), (-0.5 * (noise**2 + math.log(2 * math.pi)) - self.log_std - log_slope).sum(1)
+
+
+class Actor(nn.Module):
+    def __init__(self, args: Args, action_dim: int) -> None:
+        super().__init__()
+        self.project, self.head = Projection(args), mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
+
+    def forward(self, features: Tensor) -> Policy:
+        mean, spread = self.head(self.project(features)).chunk(2, dim=1)
+        return Policy(mean, 6 * spread.tanh() - 4)  # log σ in [-10, 2]
+
+
+class Critic(nn.Module):
+    def __init__(self, args: Args, action_dim: int) -> None:
+        super().__init__()
+        self.project = Projection(args)
+        self.heads = nn.ModuleList(mlp(args.feature_dim + action_dim, args.hidden_dim, 1) for _ in range(2))
+
+    def forward(self, code: Tensor, action: Tensor) -> Tensor:
+        inputs = torch.cat([code, action], dim=1)
+        return torch.stack([head(inputs).squeeze(1) for head in self.heads])  # (2, B)
+
+
+class Agent(nn.Module):
+    """All that acting needs: the encoder and the actor."""
+
+    encoder_class = Encoder
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__()
+        self.args, self.encoder, self.actor = args, self.encoder_class(args, obs_shape[0]), Actor(args, action_dim)
+
+    def see(self, frames: Tensor) -> Tensor:
+        """The network's input for acting: the centre of each uint8 stack."""
+        start = (frames.shape[-1] - self.args.image_size) // 2
+        centre = slice(start, start + self.args.image_size)
+        return to_input(frames[..., centre, centre], torch.float32)
+
+    @torch.no_grad()
+    def act(self, frames: np.ndarray, explore: bool = False) -> np.ndarray:
+        """The mean action, or a sampled one, in [-1, 1] for each uint8 stack of a (B, 9, H, W) array."""
+        self.eval()
+        policy = self.actor(self.encoder(self.see(torch.as_tensor(frames, device=next(self.parameters()).device))))
+        return (policy.sample()[0] if explore else policy.mean.tanh()).cpu().numpy()
+
+
+# ---------------------------------------- SAC ----------------------------------------
+
+Losses = dict[str, Tensor]
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # (B, stack + 1, 3, H, W), uint8: an observation and the next share all but one
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor  # a time limit is not a terminal state
+
+    @property
+    def obs(self) -> Tensor:
+        return self.frames[:, :-1].flatten(1, 2)  # (B, 9, H, W)
+
+    @property
+    def next_obs(self) -> Tensor:
+        return self.frames[:, 1:].flatten(1, 2)
+
+
+def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
+    return frames.to(dtype, memory_format=torch.channels_last) / 255
+
+
+def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
+    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
+    if augmentation == "none":
+        return frames
+    if augmentation == "shift":
+        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
+    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
+    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
+
+
+def critic_loss(q: Tensor, target: Tensor) -> Tensor:
+    """The squared Bellman error, summed over the two heads (Eq. 6 of SAR)."""
+    return ((q - target) ** 2).mean(1).sum()
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """The negative soft value of the policy's own actions (Eq. 4 of SAR)."""
+    return (alpha * log_prob - q.amin(0)).mean()
+
+
+def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
+    """Raises the temperature while the entropy is below -1 for each action dimension."""
+    return alpha * (action_dim - log_prob.detach()).mean()
+
+
+@torch.no_grad()
+def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """One step of an exponential moving average."""
+    torch._foreach_lerp_(list[Tensor](target.parameters()), list[Tensor](source.parameters()), tau)
+
+
+class Learner(nn.Module):
+    """A game between players. Each has its own parameters, its own Adam and its own loss."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.args = args
+        self.device, self.dtype = device_and_dtype(args)
+        self.players: dict[str, list[nn.Parameter]] = {}
+        self.optimizers: dict[str, torch.optim.Adam] = {}
+
+    def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
+        self.players[name] = list(parameters)
+        self.optimizers[name] = torch.optim.Adam(self.players[name], lr, fused=True, **adam)
+
+    def gradients(
+        self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any
+    ) -> tuple[dict[str, Sequence[Tensor]], Losses]:
+        """From one forward pass, the gradient of each player's loss for that player alone."""
+        losses, logs = objective(*inputs)
+        grads: dict[str, Sequence[Tensor]] = {
+            name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
+        }
+        return grads, {name: value.detach() for name, value in logs.items()}
+
+    def descend(self, grads: dict[str, Sequence[Tensor]], max_norm: float | None = None) -> None:
+        for name, player_grads in grads.items():
+            # Fused Adam reads a gradient in the memory layout of its parameter.
+            for parameter, grad in zip(self.players[name], player_grads, strict=True):
+                same_layout = grad.stride() == parameter.stride()
+                parameter.grad = grad if same_layout else torch.empty_like(parameter).copy_(grad)
+            if max_norm is not None:
+                nn.utils.clip_grad_norm_(self.players[name], max_norm, foreach=True)
+            self.optimizers[name].step()
+            self.optimizers[name].zero_grad()
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """With --compile, `function` and its backward passes as one graph, captured on CUDA."""
+        if not self.args.compile:
+            return function
+        torch._dynamo.config.trace_autograd_ops = True
+        torch._dynamo.config.recompile_limit = 64
+        mode = "reduce-overhead" if self.device.type == "cuda" else None
+        graph = torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
+
+        def replay(*inputs: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()  # the last call's outputs may now be overwritten
+            return graph(*inputs)
+
+        return replay
+
+
+class SAC(Learner):
+    """Soft actor-critic from pixels. The critic's loss trains the encoder, and the actor's does not."""
+
+    agent_class = Agent
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args)
+        self.agent, self.critic = self.agent_class(args, obs_shape, action_dim), Critic(args, action_dim)
+        self.target_encoder = copy.deepcopy(self.agent.encoder).requires_grad_(False)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_alpha)))
+        self.add_player("critic", [*self.agent.encoder.parameters(), *self.critic.parameters()], args.learning_rate)
+        self.add_player("actor", self.agent.actor.parameters(), args.learning_rate)
+        self.add_player("alpha", [self.log_alpha], args.alpha_learning_rate, betas=(0.5, 0.999))
+        self.updates, self.random_steps = 0, args.learning_starts
+        self.fast_gradients = self.compiled(self.gradients)
+
+    def get_extra_state(self) -> int:
+        return self.updates
+
+    def set_extra_state(self, state: int) -> None:
+        self.updates = state
+
+    def load_data(self) -> dict[str, Any] | None:
+        """Loads the images that a method trains with, if any, and describes them."""
+        return None
+
+    def pixels(self, frames: Tensor) -> Tensor:
+        return to_input(augment(frames, self.args.augmentation, self.args.image_size), self.dtype)
+
+    @torch.no_grad()
+    def target_code(self, obs: Tensor) -> Tensor:
+        return self.target_critic.project(self.target_encoder(obs))
+
+    @torch.no_grad()
+    def soft_target(self, batch: Batch, next_features: Tensor, next_code: Tensor) -> Tensor:
+        """r + γ V(s'), where the actor picks the next action and the target values it (Eq. 5 of SAR)."""
+        action, log_prob = self.agent.actor(next_features).sample()
+        value = self.target_critic(next_code, action).amin(0) - self.log_alpha.exp() * log_prob
+        return batch.reward + self.args.gamma * (1 - batch.terminated) * value
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        next_obs = self.pixels(batch.next_obs)
+        return self.soft_target(batch, self.agent.encoder(next_obs), self.target_code(next_obs))
+
+    def sac_losses(self, q: Tensor, target: Tensor, code: Tensor, policy: Policy | None) -> tuple[Losses, Losses]:
+        """The critic's loss and, given a policy, the actor's and the temperature's."""
+        losses = {"critic": critic_loss(q, target)}
+        logs = {"qf_loss": losses["critic"], "qf_values": q.mean()}
+        if policy is not None:
+            action, log_prob = policy.sample()
+            alpha = logs["alpha"] = self.log_alpha.exp()
+            losses["actor"] = logs["actor_loss"] = actor_loss(self.critic(code, action), log_prob, alpha)
+            losses["alpha"] = logs["alpha_loss"] = alpha_loss(alpha, log_prob, action.shape[1])
+        return losses, logs
+
+    def losses_on(self, features: Tensor, action: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
+        code = self.critic.project(features)
+        policy = self.agent.actor(features) if train_actor else None
+        return self.sac_losses(self.critic(code, action), target, code, policy)
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        """Each player's loss, and the terms to log."""
+        target = self.target(batch)
+        return self.losses_on(self.agent.encoder(self.pixels(batch.obs)), batch.action, target, train_actor)
+
+    def updates_due(self, step: int) -> int:
+        return step if step >= self.random_steps else 0
+
+    def update(self, replay: "Replay") -> Losses:
+        args = self.args
+        self.train()
+        train_actor = self.updates % args.policy_frequency == 0
+        grads, logs = self.fast_gradients(self.losses, replay.sample(args.batch_size), train_actor)
+        self.descend(grads)
+        if self.updates % args.target_network_frequency == 0:
+            follow(self.target_encoder, self.agent.encoder, args.encoder_tau)
+            follow(self.target_critic.project, self.critic.project, args.encoder_tau)
+            follow(self.target_critic.heads, self.critic.heads, args.tau)
+        self.updates += 1
+        return logs
+
+    def log(self, run: "Run", logs: Losses) -> None:
+        if self.updates % (50 * self.args.policy_frequency) == 1:  # reading a loss waits for the device
+            run.log_losses(logs)
+
+
+class Baseline(SAC):
+    """Plain SAC (Haarnoja et al., 2018), with the encoder of SAC+AE (Yarats et al., 2021)."""
+
+    preset: ClassVar[str] = "sar"
+    flags: ClassVar[tuple[str, ...]] = ()  # that apply to this baseline and not to all
+    defaults: ClassVar[dict[str, Any]] = {}
+
+
+# ---------------------------------------- DR ----------------------------------------
+
+
+class DR(Baseline):
+    """Domain randomisation (Tobin et al., 2017): SAC, for which `training_suite` names 100 fixed colours."""
+
+    preset = "ear"
+
+
+# ---------------------------------------- CURL ----------------------------------------
+
+
+def contrastive_loss(query: Tensor, key: Tensor, bilinear: Tensor) -> Tensor:
+    """InfoNCE: each query must pick its own key from the batch."""
+    return -(query @ bilinear @ key.T).log_softmax(1).diagonal().mean()
+
+
+class CURL(Baseline):
+    """Laskin, Srinivas and Abbeel, "CURL: Contrastive Unsupervised Representations for RL", ICML 2020."""
+
+    flags, defaults = ("aux_learning_rate",), {"augmentation": "crop"}
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.bilinear = nn.Parameter(torch.rand(args.feature_dim, args.feature_dim))
+        shared = *self.agent.encoder.parameters(), *self.critic.project.parameters()
+        self.add_player("curl", [*shared, self.bilinear], args.aux_learning_rate)
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        target = self.target(batch)
+        features = self.agent.encoder(self.pixels(batch.obs))
+        code, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
+        losses, logs = self.sac_losses(self.critic(code, batch.action), target, code, policy)
+        key = self.target_code(self.pixels(batch.obs))  # another crop
+        losses["curl"] = logs["contrastive"] = contrastive_loss(code, key, self.bilinear)
+        return losses, logs
+
+
+# ---------------------------------------- DrQ ----------------------------------------
+
+
+class DrQ(Baseline):
+    """Kostrikov, Yarats and Fergus, "Image Augmentation Is All You Need", ICLR 2021."""
+
+    flags, defaults = ("num_target_augs", "num_online_augs"), {"augmentation": "shift"}
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        k, m = self.args.num_target_augs, self.args.num_online_augs
+        target = self.target(Batch(*(torch.cat([part] * k) for part in batch))).view(k, -1).mean(0)
+        features = self.agent.encoder(self.pixels(torch.cat([batch.obs] * m)))
+        code, first = self.critic.project(features), slice(len(target))
+        policy = self.agent.actor(features[first]) if train_actor else None
+        return self.sac_losses(self.critic(code, batch.action.repeat(m, 1)), target.repeat(m), code[first], policy)
+
+
+# ---------------------------------------- PAD ----------------------------------------
+
+
+class InverseAgent(Agent):
+    """An agent that can guess the action between two observations, on a branch off its encoder."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.branch = nn.Sequential(Encoder(args, obs_shape[0]).late, Projection(args))
+        self.inverse = mlp(2 * args.feature_dim, args.hidden_dim, action_dim)
+
+    def inverse_parameters(self) -> list[nn.Parameter]:
+        return [*self.encoder.early.parameters(), *self.branch.parameters(), *self.inverse.parameters()]
+
+    def inverse_loss(self, z: Tensor, next_z: Tensor, action: Tensor) -> Tensor:
+        return F.mse_loss(self.inverse(torch.cat([self.branch(z), self.branch(next_z)], dim=1)), action)
+
+
+class Adaptation:
+    """One test episode of PAD: a copy of the agent, which learns from each transition and sees no reward."""
+
+    def __init__(self, agent: InverseAgent) -> None:
+        self.agent, self.device = copy.deepcopy(agent), next(agent.parameters()).device
+        self.optimizer = torch.optim.Adam(self.agent.inverse_parameters(), agent.args.aux_learning_rate, fused=True)
+        self.last: tuple[np.ndarray, np.ndarray] | None = None
+
+    def encode_crops(self, frames: np.ndarray) -> Tensor:
+        args = self.agent.args
+        copies = torch.as_tensor(frames, device=self.device).expand(args.adapt_batch_size, -1, -1, -1)
+        dtype = device_and_dtype(args)[1]
+        return self.agent.encoder.early(to_input(augment(copies, args.augmentation, args.image_size), dtype))
+
+    def act(self, frames: np.ndarray) -> np.ndarray:
+        if self.last and self.agent.args.adapt_batch_size:
+            z, next_z = self.encode_crops(self.last[0]), self.encode_crops(frames)
+            action = torch.as_tensor(self.last[1], device=self.device).expand(len(z), -1)
+            self.optimizer.zero_grad()
+            self.agent.inverse_loss(z, next_z, action).backward()
+            self.optimizer.step()
+        self.last = frames, self.agent.act(frames)
+        return self.last[1]
+
+
+class PAD(Baseline):
+    """Hansen et al., "Self-Supervised Policy Adaptation during Deployment", ICLR 2021."""
+
+    preset, flags, defaults = "ear", ("aux_learning_rate", "adapt_batch_size"), {"augmentation": "crop"}
+    agent_class = InverseAgent
+    agent: InverseAgent
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.add_player("inverse", self.agent.inverse_parameters(), args.aux_learning_rate)
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        if not train_actor:  # the auxiliary task keeps the actor's pace
+            return super().losses(batch, train_actor)
+        encoder, next_obs = self.agent.encoder, self.pixels(batch.next_obs)
+        next_z = encoder.early(next_obs)
+        with torch.no_grad():
+            target = self.soft_target(batch, encoder.late(next_z), self.target_code(next_obs))
+        z = encoder.early(self.pixels(batch.obs))
+        losses, logs = self.losses_on(encoder.late(z), batch.action, target, train_actor)
+        losses["inverse"] = logs["inverse_dynamics"] = self.agent.inverse_loss(z, next_z, batch.action)
+        return losses, logs
+
+
+# ---------------------------------------- Overlays ----------------------------------------
+
+
+class Places(nn.Module):
+    """Images to blend in, for SODA, SVEA and VAI: up to 10,000 from places/, or a stand-in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.images, self.checksum = torch.empty(0), 0
+
+    def load(self, args: Args, size: int, device: torch.device) -> dict[str, Any]:
+        if folder := data_folder(args.data_dir, "places"):
+            paths = find_files(folder, IMAGE_TYPES)
+            images = np.stack([read_frames(path, size)[0] for path in paths[:: math.ceil(len(paths) / 10_000)]])
+        else:
+            images = np.concatenate([stand_in_video(1000 + i, size, length=2) for i in range(250)])  # no test video
+        self.images, self.checksum = (
+            torch.from_numpy(images).permute(0, 3, 1, 2).to(device),
+            zlib.crc32(images.tobytes()),
+        )
+        source = f"images from {folder.resolve()}" if folder else "stand-in images"
+        tqdm.write(f"Overlays: {len(images)} {source}" + " (STAND-IN DATA)" * (folder is None))
+        return {"data": f"{len(images)} {source}", "stand_in": folder is None}
+
+    def get_extra_state(self) -> int:
+        return self.checksum
+
+    def set_extra_state(self, state: int) -> None:
+        if self.checksum not in (0, state):
+            raise RunError("this run trained with other overlay images. Give the --data-dir that it began with.")
+
+    def blend(self, frames: Tensor, share: Tensor | float = 0.5) -> Tensor:
+        """Mixes one image into all frames of each (C, H, W) stack in [0, 1]."""
+        images = self.images[torch.randint(len(self.images), (len(frames),), device=frames.device)]
+        channels = torch.arange(frames.shape[1], device=frames.device) % 3
+        return frames.lerp(to_input(images[:, channels], frames.dtype), share)
+
+
+# ---------------------------------------- SODA ----------------------------------------
+
+
+def normalized_mlp(size: int) -> nn.Sequential:
+    layers = nn.Linear(size, size), nn.BatchNorm1d(size), nn.ReLU(), nn.Linear(size, size)
+    return nn.Sequential(*layers).apply(initialize)
+
+
+def consistency_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    return F.mse_loss(F.normalize(prediction), F.normalize(target))
+
+
+class SODA(Baseline):
+    """Hansen and Wang, "Generalization in Reinforcement Learning by Soft Data Augmentation", ICRA 2021."""
+
+    preset, flags = "ear", ("aux_learning_rate", "aux_batch_size", "aux_tau")
+    defaults = {"augmentation": "crop", "aux_learning_rate": 3e-4}
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.places, self.predictor = Places(), normalized_mlp(args.feature_dim)
+        self.online = nn.Sequential(self.agent.encoder, self.critic.project, normalized_mlp(args.feature_dim))
+        self.momentum = copy.deepcopy(self.online).requires_grad_(False)
+        self.add_player("soda", [*self.online.parameters(), *self.predictor.parameters()], args.aux_learning_rate)
+
+    def load_data(self) -> dict[str, Any]:
+        return self.places.load(self.args, self.args.image_size, self.device)
+
+    def soda_losses(self, obs: Tensor) -> tuple[Losses, Losses]:
+        prediction = self.predictor(self.online(self.places.blend(self.pixels(obs))))
+        loss = consistency_loss(prediction, self.momentum(self.pixels(obs)))
+        return {"soda": loss}, {"consistency": loss}
+
+    def update(self, replay: "Replay") -> Losses:
+        """SAC never sees an overlay. The auxiliary task has a batch of its own, at the actor's pace."""
+        due = self.updates % self.args.policy_frequency == 0
+        logs = super().update(replay)
+        if due:
+            logs = {name: value.clone() for name, value in logs.items()}  # a captured graph reuses its outputs
+            grads, soda_logs = self.fast_gradients(self.soda_losses, replay.sample(self.args.aux_batch_size).obs)
+            self.descend(grads)
+            follow(self.momentum, self.online, self.args.aux_tau)
+            logs |= soda_logs
+        return logs
+
+
+# ---------------------------------------- SVEA ----------------------------------------
+
+
+def random_convolution(obs: Tensor, stack: int) -> Tensor:
+    """Filters all frames of a stack with one standard-normal 3 by 3 kernel, and squashes the result."""
+    count, channels = len(obs), obs.shape[1] // stack
+    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device, dtype=obs.dtype)
+    frames = obs.unflatten(1, (stack, channels)).transpose(0, 1).flatten(1, 2)  # (stack, B * 3, H, W)
+    filtered = F.conv2d(F.pad(frames, [1] * 4, mode="replicate"), kernels, groups=count).sigmoid()
+    stacks = filtered.unflatten(1, (count, channels)).transpose(0, 1).flatten(1, 2)
+    return stacks.contiguous(memory_format=torch.channels_last)
+
+
+class SVEA(Baseline):
+    """Hansen, Su and Wang, "Stabilizing Deep Q-Learning with ConvNets and Vision Transformers ...", NeurIPS 2021."""
+
+    preset, flags, defaults = "ear", ("strong_augmentation",), {"augmentation": "shift"}
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.places = Places()
+
+    def load_data(self) -> dict[str, Any] | None:
+        overlay = self.args.strong_augmentation == "overlay"
+        return self.places.load(self.args, self.args.image_size, self.device) if overlay else None
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        """Half of the critic's loss is on strongly augmented frames. The target and the actor never see them."""
+        target, obs = self.target(batch), self.pixels(batch.obs)
+        overlay = self.args.strong_augmentation == "overlay"
+        strong = self.places.blend(obs) if overlay else random_convolution(obs, self.args.frame_stack)
+        features = self.agent.encoder(obs)
+        code = self.critic.project(features)
+        codes = torch.cat([code, self.critic.project(self.agent.encoder(strong))])
+        policy = self.agent.actor(features) if train_actor else None
+        return self.sac_losses(self.critic(codes, batch.action.repeat(2, 1)), target.repeat(2), code, policy)
+
+
+# ---------------------------------------- VAI ----------------------------------------
+
+
+def block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return Mixed(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def upsample() -> nn.Upsample:
+    return nn.Upsample(scale_factor=2, mode="bilinear")
+
+
+class Transporter(nn.Module):
+    """Finds keypoints by moving the features at them from one frame into another (Kulkarni et al., 2019)."""
+
+    def __init__(self, channels: int, keypoints: int) -> None:
+        super().__init__()
+        layers = (channels, 32, 7), (32, 32), (32, 64, 3, 2), (64, 64), (64, 128, 3, 2), (128, 128)
+        self.features = Mixed(*(block(*layer) for layer in layers))
+        self.keypoints = Mixed(*(block(*layer) for layer in layers), nn.Conv2d(128, keypoints, 1))
+        coarse = block(128, 128), block(128, 64), upsample(), block(64, 64), block(64, 32), upsample()
+        self.decoder = Mixed(*coarse, block(32, 32), block(32, channels, 7))
+
+    def heatmaps(self, frames: Tensor, width: float = 0.1) -> Tensor:
+        """A bump at each keypoint, which is the expected position under its map: (B, K, H / 4, W / 4)."""
+        maps = self.keypoints(frames).float()
+        axis = torch.linspace(-1, 1, maps.shape[2], device=maps.device)
+        y, x = ((maps.mean(other).softmax(2) * axis).sum(2, keepdim=True) for other in (3, 2))
+        return (-((axis - y)[..., None] ** 2 + (axis - x)[..., None, :] ** 2) / width**2).exp()
+
+    def decode(self, features: Tensor, like: Tensor) -> Tensor:
+        return self.decoder(features.to(like.dtype))[..., : like.shape[2], : like.shape[3]].float()
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """The target, rebuilt from the source's features, except at the keypoints of either."""
+        with torch.no_grad():
+            features, source_maps = self.features(source), self.heatmaps(source)
+        maps = self.heatmaps(target)
+        # Keypoints are moved in turn, so each erases what those before it have written.
+        kept, written = torch.ones_like(maps[:, :1]), torch.zeros_like(maps[:, :1])
+        for old, new in zip(source_maps.split(1, dim=1), maps.split(1, dim=1), strict=True):
+            kept, written = (1 - old) * (1 - new) * kept, (1 - old) * (1 - new) * written + new
+        return self.decode(kept * features + written * self.features(target), target)
+
+    @torch.no_grad()
+    def foreground(self, frames: Tensor, threshold: float) -> Tensor:
+        """The pixels that the features at the keypoints add to the decoding of no features at all."""
+        features = self.features(frames) * self.heatmaps(frames, width=0.25).amax(1, keepdim=True)
+        effect = self.decode(features, frames) - self.decode(torch.zeros_like(features[:1]), frames)
+        return (effect.amax(1, keepdim=True) > threshold).float()
+
+
+class MaskNetwork(nn.Module):
+    """VAI's adapter, which tells the foreground of one frame from any background."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.front = Mixed(block(channels, 16, stride=2), block(16, 16))
+        self.gate = Mixed(*block(16, 16, stride=2)[:2], nn.Sigmoid())
+        self.middle, self.last = block(16, 16, stride=2), block(16, 16)
+        self.decoder = Mixed(block(16, 16), block(16, 16), upsample(), block(16, 16), block(16, 1), upsample())
+
+    def features(self, frames: Tensor) -> Tensor:
+        front = self.front(frames)
+        return self.last(self.middle(front) * self.gate(front))
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The soft mask, (B, 1, H, W), and the features behind it."""
+        features = self.features(frames)
+        return self.decoder(features)[..., : frames.shape[2], : frames.shape[3]].clamp(0, 1), features
+
+
+def mask_loss(mask: Tensor, label: Tensor) -> Tensor:
+    """The squared error, in which missed foreground weighs 15 times as much."""
+    return ((1 + 14 * label) * (mask - label) ** 2).mean()
+
+
+class MaskedAgent(Agent):
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.mask = MaskNetwork(obs_shape[0] // args.frame_stack)
+
+    @torch.no_grad()
+    def masked(self, frames: Tensor, dtype: torch.dtype) -> Tensor:
+        """(B, T, C, H, W) frames in [0, 255], each times its mask."""
+        single = frames.flatten(0, 1)
+        return (single * self.mask(to_input(single, dtype))[0]).unflatten(0, frames.shape[:2])
+
+    def see(self, frames: Tensor) -> Tensor:
+        return super().see(self.masked(frames.unflatten(1, (self.args.frame_stack, -1)), torch.float32).flatten(1, 2))
+
+
+def add_boxes(frames: Tensor, sides: Tensor) -> Tensor:
+    """Adds squares with (B, N) `sides` and random colours to (B, T, C, H, W) frames in [0, 1], the same for all T."""
+    count, _, channels, size, _ = frames.shape
+    corners = (torch.rand((2, *sides.shape), device=frames.device) * (size + 1 - sides)).floor()
+    offsets = torch.arange(size, device=frames.device) - corners[..., None]
+    rows, columns = ((offsets >= 0) & (offsets < sides[..., None])).to(frames.dtype)  # (B, N, size) each
+    colors = torch.rand((count, sides.shape[1], channels), device=frames.device, dtype=frames.dtype)
+    return (frames + torch.einsum("bnc,bnh,bnw->bchw", colors, rows, columns)[:, None]).clamp_(0, 1)
+
+
+def recolor(frames: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
+    """Four (B,) adjustments of (B, T, C, H, W) frames in [0, 1], as one affine map of each pixel.
+
+    The hue is in turns about the grey axis. Frames that are not RGB have no saturation and no hue.
+    """
+    brightness, contrast, saturation, angle = (
+        x[:, None, None] for x in (brightness, contrast, saturation, math.tau * hue)
+    )
+    matrix = eye = torch.eye(frames.shape[2], device=frames.device)
+    if len(eye) == 3:
+        cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
+        matrix = 1 / 3 + saturation * (angle.cos() * (eye - 1 / 3) + angle.sin() * cross)
+    offset = brightness * (1 - contrast) * frames.mean((1, 2, 3, 4))[:, None, None]
+    matrix, offset = (brightness * contrast * matrix).to(frames.dtype), offset.to(frames.dtype)
+    return (matrix[:, None] @ frames.flatten(3)).add_(offset[:, None]).clamp_(0, 1).view_as(frames)
+
+
+class VAI(Baseline):
+    """Wang, Lian and Yu, "Unsupervised Visual Attention and Invariance for Reinforcement Learning", CVPR 2021.
+
+    When the random steps end, it learns keypoints, then a mask from them, and then SAC on masked frames.
+    """
+
+    preset, agent_class = "ear", MaskedAgent
+    flags = (
+        *("aux_learning_rate", "vai_frames", "keypoint_updates", "mask_updates", "vai_batch_size"),
+        *("num_keypoints", "mask_threshold"),
+    )
+    agent: MaskedAgent
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.transporter, self.places = Transporter(obs_shape[0] // args.frame_stack, args.num_keypoints), Places()
+        self.add_player("keypoints", self.transporter.parameters(), args.aux_learning_rate)
+        self.add_player("mask", self.agent.mask.parameters(), args.aux_learning_rate)
+        self.random_steps = max(args.learning_starts, args.vai_frames)
+        self.updates = -args.keypoint_updates - args.mask_updates  # the two stages come before SAC's update 0
+
+    def load_data(self) -> dict[str, Any]:
+        return self.places.load(self.args, frame_size(self.args), self.device)
+
+    def updates_due(self, step: int) -> int:
+        return step if step >= self.random_steps else self.updates
+
+    def stage(self, update: int) -> tuple[str, int]:
+        """The stage of an update before SAC's, and how many of that stage came before it."""
+        index = update + self.args.mask_updates
+        return ("mask", index) if index >= 0 else ("keypoints", index + self.args.keypoint_updates)
+
+    def keypoint_losses(self, pairs: Tensor) -> tuple[Losses, Losses]:
+        source, target = to_input(pairs[:, 0], self.dtype), to_input(pairs[:, 1], self.dtype)
+        rebuilt = self.transporter(source, target)
+        loss = F.mse_loss(rebuilt, target.float())
+        return {"keypoints": loss}, {"keypoints": loss, "frames": target[:8], "rebuilt": rebuilt[:8]}
+
+    def disguise(self, frames: Tensor, label: Tensor) -> Tensor:
+        """The foreground, lightly jittered, on its own background, a random colour or nearly its own colour."""
+        count, device = len(frames), frames.device
+        brightness, contrast, saturation, hue = torch.randn((4, count), device=device)
+        jitter = 1 + 0.08 * brightness, 1 + 0.08 * contrast, 1 + 0.05 * saturation, 0.015 * (hue - 1)
+        foreground = recolor(frames[:, None].contiguous(), *jitter)[:, 0]
+        own = (frames * label).sum((2, 3), keepdim=True) / label.sum((2, 3), keepdim=True).clamp(min=1)
+        kind, share = torch.rand((2, count, 1, 1, 1), device=device)
+        color = torch.where(kind < 0.8, torch.rand_like(own), own + 0.1 * torch.randn_like(own))
+        background = 0.5 * torch.where(kind < 0.3, frames, color) + 0.1 * torch.rand_like(frames)
+        return self.places.blend(background, share).lerp(foreground, label).clamp(0, 1)
+
+    def mask_losses(self, pairs: Tensor) -> tuple[Losses, Losses]:
+        frames = to_input(pairs[:, 1], torch.float32)
+        label = self.transporter.foreground(frames.to(self.dtype), self.args.mask_threshold)
+        disguised = self.disguise(frames, label)
+        mask, features = self.agent.mask(disguised.to(self.dtype))
+        with torch.no_grad():
+            clean = self.agent.mask.features((frames * label).to(self.dtype))
+        loss = mask_loss(mask.float(), label) + 0.5 * F.mse_loss(features.float(), clean.float())
+        return {"mask": loss}, {"mask": loss, "labels": label[:8], "disguised": disguised[:8], "masks": mask[:8]}
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        return super().losses(batch._replace(frames=self.agent.masked(batch.frames, self.dtype)), train_actor)
+
+    def pixels(self, frames: Tensor) -> Tensor:
+        """15 small boxes and faint noise, so that the policy bears the mask's mistakes."""
+        obs = super().pixels(frames).unflatten(1, (self.args.frame_stack, -1))
+        obs = add_boxes(obs, torch.randint(1, 6, (len(obs), 15), device=obs.device)).flatten(1, 2)
+        return (obs + 0.005 * torch.randn_like(obs)).contiguous(memory_format=torch.channels_last)
+
+    def train(self, mode: bool = True) -> "VAI":
+        """A finished stage keeps its normalisation statistics."""
+        super().train(mode)
+        self.transporter.train(mode and self.updates < -self.args.mask_updates)
+        self.agent.mask.train(mode and self.updates < 0)
+        return self
+
+    def update(self, replay: "Replay") -> Losses:
+        if self.updates >= 0:
+            return super().update(replay)
+        self.train()
+        stage, index = self.stage(self.updates)
+        self.optimizers[stage].param_groups[0]["lr"] = self.args.aux_learning_rate * 0.95 ** (index // 200)
+        lags = torch.randint(20, (self.args.vai_batch_size, 1)) * torch.tensor([1, 0])
+        pairs = replay.frames_before(replay.draw(len(lags)), lags)  # up to 19 steps apart
+        grads, logs = self.fast_gradients(self.mask_losses if stage == "mask" else self.keypoint_losses, pairs)
+        self.descend(grads)
+        self.updates += 1
+        return logs
+
+    def log(self, run: "Run", logs: Losses) -> None:
+        if self.updates > 0:
+            return super().log(run, logs)
+        stage, index = self.stage(self.updates - 1)
+        if index % 200 == 0 or self.updates in (-self.args.mask_updates, 0):
+            run.require_finite(logs.values())
+            run.writer.add_scalar(f"losses/{stage}", logs.pop(stage).item(), index)
+            for name, pictures in logs.items():
+                run.writer.add_images(f"vai/{name}", pictures[:, :3].float().clamp(0, 1), index)
+
+
+ALGORITHMS: dict[str, type[Baseline]] = {
+    "sac": Baseline,
+    "dr": DR,
+    "curl": CURL,
+    "drq": DrQ,
+    "pad": PAD,
+    "soda": SODA,
+    "svea": SVEA,
+    "vai": VAI,
+}
+
+
+def make_learner(args: Args, obs_shape: Sequence[int], action_dim: int) -> SAC:
+    learner = ALGORITHMS[args.algo](args, obs_shape, action_dim)
+    return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+# ---------------------------------------- Replay ----------------------------------------
+
+
+class Replay:
+    """A ring of single uint8 frames, each with the action, reward and end of the step that led to it.
+
+    Frames are numbered from the start of the run. They go to `folder` in segments as they come, so
+    that a checkpoint has to write only the last segment.
+    """
+
+    def __init__(self, args: Args, spaces: tuple[Sequence[int], int], device: torch.device) -> None:
+        (channels, height, width), action_dim = spaces
+        self.stack, self.device, self.folder = args.frame_stack, device, Path(args.run_dir) / "replay"
+        self.capacity, self.segment = min(args.buffer_size, 2 * args.total_timesteps), min(args.buffer_size, 1000)
+        shape = self.capacity, channels // self.stack, height, width
+        home = device if math.prod(shape) < 0.7 * memory_of(device) else torch.device("cpu")
+        check_memory(math.prod(shape), home, "lower --buffer-size or --image-size")
+        self.frames = torch.empty(shape, dtype=torch.uint8, device=home)
+        self.steps = torch.zeros((self.capacity, action_dim + 2), device=home)
+        self.ages = torch.zeros(self.capacity, dtype=torch.long)  # steps since the episode began
+        self.count = self.oldest = self.oldest_saved = 0
+
+    def add(
+        self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool, first: bool
+    ) -> None:
+        if first:
+            self.append(obs, [0.0] * self.steps.shape[1], age=0)
+        self.append(next_obs, [*action, reward, terminated], int(self.ages[(self.count - 1) % self.capacity]) + 1)
+
+    def append(self, stack: np.ndarray, step: list[float], age: int) -> None:
+        slot = self.count % self.capacity
+        self.frames[slot] = torch.from_numpy(stack[-self.frames.shape[1] :])
+        self.steps[slot], self.ages[slot] = torch.from_numpy(np.array(step, np.float32)), age
+        self.count += 1
+        self.oldest = max(self.oldest, self.count - self.capacity)
+        if self.count % self.segment == 0:
+            self.write_last_segment()
+
+    def draw(self, count: int) -> Tensor:
+        """The numbers of frames that end a transition whose earlier frames are all still here."""
+        ends = torch.empty(0, dtype=torch.long)
+        while len(ends) < count:
+            drawn = torch.randint(self.oldest, self.count, (count,))
+            age = self.ages[drawn % self.capacity]
+            ends = torch.cat([ends, drawn[(age > 0) & (drawn - age.clamp(max=self.stack) >= self.oldest)]])
+        return ends[:count]
+
+    def read(self, column: Tensor, numbers: Tensor) -> Tensor:
+        slots = (numbers % self.capacity).flatten().to(column.device, non_blocking=True)
+        return column.index_select(0, slots).unflatten(0, numbers.shape).to(self.device, non_blocking=True)
+
+    def frames_before(self, ends: Tensor, lags: Tensor) -> Tensor:
+        """For each end, the frames `lags` steps earlier. An episode's first frame stands for those before it."""
+        reach = self.ages[ends % self.capacity].minimum(ends - self.oldest)
+        return self.read(self.frames, ends[:, None] - lags.minimum(reach[:, None]))
+
+    def sample(self, count: int) -> Batch:
+        ends = self.draw(count)
+        steps = self.read(self.steps, ends)
+        frames = self.frames_before(ends, torch.arange(self.stack, -1, -1))
+        return Batch(frames, steps[:, :-2], steps[:, -2], steps[:, -1])
+
+    def write_last_segment(self) -> None:
+        index = (self.count - 1) // self.segment
+        slots = torch.arange(index * self.segment, self.count) % self.capacity
+        self.folder.mkdir(exist_ok=True)
+        save_tensors(self.folder / f"{index}.pt", [part[slots].cpu() for part in (self.frames, self.steps, self.ages)])
+
+    def state_dict(self) -> dict[str, int]:
+        """Brings the folder up to date. It keeps what the checkpoint now on disk needs, too."""
+        if self.count % self.segment:
+            self.write_last_segment()
+        for path in self.folder.glob("[0-9]*.pt"):
+            if path.stem.isdigit() and int(path.stem) < self.oldest_saved // self.segment:
+                path.unlink()
+        self.oldest_saved = self.oldest
+        return {"oldest": self.oldest, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.oldest, self.oldest_saved, self.count = state["oldest"], state["oldest"], state["count"]
+        for start in range(self.oldest // self.segment * self.segment, self.count, self.segment):
+            if not (path := self.folder / f"{start // self.segment}.pt").is_file():
+                raise RunError(f"{path} is missing, and --resume needs the whole replay buffer. The agent still loads.")
+            numbers = torch.arange(max(start, self.oldest), min(start + self.segment, self.count))
+            for column, saved in zip((self.frames, self.steps, self.ages), load_tensors(path), strict=True):
+                column[numbers % self.capacity] = saved[numbers - start].to(column.device)
+
+
+# ---------------------------------------- Training ----------------------------------------
+
+
+def train(args: Args) -> None:
+    torch.manual_seed(args.seed)
+    spaces = check_suites(args)
+    learner = make_learner(args, *spaces)
+    training_data = learner.load_data()
+    replay = Replay(args, spaces, learner.device)
+    tqdm.write(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
+
+    with Run(args, learner, spaces, replay=replay) as run, make_env(args, training_suite(args)) as env:
+        catch_up(learner, replay, run)
+        done = True
+        while run.step < args.total_timesteps:
+            stop_if_asked()
+            if first := done:
+                obs, score = env.reset(seed=derive_seed(args.seed, "episode", run.step))[0], 0.0
+            if run.step < learner.random_steps:
+                action = (2 * torch.rand(spaces[1]) - 1).numpy()
+            else:
+                action = learner.agent.act(obs[None], explore=True)[0]
+                run.require_finite([torch.from_numpy(action)])
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            replay.add(obs, action, reward, next_obs, terminated, first)
+            obs, score, done = next_obs, score + reward, terminated or truncated
+            run.step += 1
+            run.progress.update()
+            if done:
+                run.log_returns([score])
+            catch_up(learner, replay, run)
+            run.save_if_due()
+            if args.eval_every and run.step % args.eval_every == 0 and run.step < args.total_timesteps:
+                run.evaluate(min(10, args.eval_episodes))
+        run.finish(run.step * args.action_repeat * env.metadata.get("action_repeat", 1), training_data)
+
+
+def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:
+    """Makes the updates that are due: usually one, and many when the random steps end."""
+    due = learner.updates_due(run.step)
+    for _ in tqdm(range(learner.updates, due), unit="update", leave=False, disable=due - learner.updates < 2):
+        stop_if_asked()
+        learner.log(run, learner.update(replay))
+        run.save_if_due()
+
+
+# ---------------------------------------- Environments ----------------------------------------
+
+
+class Pixels(gym.Wrapper):
+    """What the agent meets: actions in [-1, 1], and the last frames, square, stacked and channels first."""
+
+    def __init__(self, env: gym.Env, args: Args, repeat: int) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, gym.spaces.Box) or not box.is_bounded():
+            raise RunError(f"{env} has actions {box}. SAC needs a bounded Box; the PPO scripts take discrete ones.")
+        self.box, self.repeat, self.size = box, repeat, frame_size(args)
+        self.frames: deque[np.ndarray] = deque(maxlen=args.frame_stack)
+        channels = args.frame_stack * len(self.resized(env.observation_space.sample()))
+        self.observation_space = gym.spaces.Box(0, 255, (channels, self.size, self.size), np.uint8)
+        self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
+        self.stack = args.frame_stack
+
+    def resized(self, frame: np.ndarray) -> np.ndarray:
+        square = cv2.resize(channels_last(frame), (self.size, self.size), interpolation=cv2.INTER_AREA)
+        return np.atleast_3d(square).transpose(2, 0, 1)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        frame, info = self.env.reset(seed=seed, options=options)
+        self.frames.extend([self.resized(frame)] * self.stack)
+        return np.concatenate(self.frames), info
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        box, total, outcome = self.box, 0.0, {"success": False}
+        scaled = box.low + (box.high - box.low) * (action.reshape(box.shape) + 1) / 2
+        for _ in range(self.repeat):
+            frame, reward, terminated, truncated, info = self.env.step(scaled.clip(box.low, box.high).astype(box.dtype))
+            total += float(reward)
+            if "success" in info:
+                info = outcome = info | {"success": outcome["success"] or bool(info["success"])}
+            if terminated or truncated:
+                break
+        self.frames.append(self.resized(frame))
+        return np.concatenate(self.frames), total, terminated, truncated, info
+
+
+def frame_size(args: Args) -> int:
+    return round(args.image_size * 100 / 84) if args.augmentation == "crop" else args.image_size
+
+
+@contextlib.contextmanager
+def needs_opengl() -> Iterator[None]:
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo reads it once, at its first import
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise RunError(f"cannot load DeepMind Control: {error}. Install the `dmc` extra.") from error
+    except Exception as error:  # each OpenGL backend fails with exceptions of its own
+        cure = "Install EGL (on Debian: libegl1 libgl1-mesa-dri), or set MUJOCO_GL to osmesa or glfw."
+        raise RunError(f"cannot render with OpenGL: {error} {cure}") from error
+
+
+def control_suite() -> ModuleType:
+    with needs_opengl():
+        return importlib.import_module("dm_control.suite")
+
+
+class Control(gym.Env):
+    """A DeepMind Control task that repeats each action and then renders once. Subclasses restyle it."""
+
+    def __init__(self, args: Args) -> None:
+        self.args, self.size, (self.domain, task) = args, frame_size(args), args.env_id.split("-")
+        self.task = control_suite().load(self.domain, task, task_kwargs={"time_limit": math.inf})
+        self.physics, self.model, spec = self.task.physics, self.task.physics.model, self.task.action_spec()
+        self.action_space = gym.spaces.Box(spec.minimum, spec.maximum, spec.shape, np.float64)
+        self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, 3), np.uint8)
+        self.metadata = {"suite": {"definition": "the task as it is"}}
+        self.model.vis.global_.offwidth = self.model.vis.global_.offheight = self.size
+        if args.fast_render:
+            self.model.vis.quality.offsamples = self.model.vis.quality.shadowsize = 0
+        self.camera_id = 2 if self.domain == "quadruped" else 0
+        with needs_opengl():
+            from dm_control.mujoco import Camera
+
+            self.camera = Camera(self.physics, self.size, self.size, self.camera_id)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        if seed is not None:  # the physics has a stream of its own, which no distraction touches
+            self.task.task.random.seed(seed)
+            self.episode = 0
+        self.episode, self.time = getattr(self, "episode", 0) + 1, 0
+        self.task.reset()
+        self.restyle()
+        return self.frame(), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        reward = 0.0
+        for _ in range(min(self.args.action_repeat, self.args.episode_length - self.time)):
+            step = self.task.step(action)
+            reward, self.time = reward + step.reward, self.time + 1
+            if step.last():
+                break
+        return self.frame(), reward, step.last(), self.time >= self.args.episode_length, {}
+
+    def restyle(self) -> None:
+        """Chooses the look of a new episode."""
+
+    def frame(self) -> np.ndarray:
+        flags = {"shadow": False, "reflection": False} if self.args.fast_render else None
+        return self.camera.render(render_flag_overrides=flags).copy()
+
+    def texture(self, name: str) -> int:
+        """The index of the "skybox" or of the floor's "grid"."""
+        import mujoco
+
+        if (index := mujoco.mj_name2id(self.model.ptr, mujoco.mjtObj.mjOBJ_TEXTURE, name)) < 0:
+            raise RunError(f"{self.domain} has no texture {name!r}, which this suite changes. Use --eval-suites clean.")
+        return index
+
+    def upload(self, texture: int, pixels: np.ndarray) -> None:
+        import mujoco
+
+        start, contexts = self.model.tex_adr[texture], self.physics.contexts
+        self.model.tex_data[start : start + pixels.size] = pixels.ravel()
+        with contexts.gl.make_current() as gl:
+            gl.call(mujoco.mjr_uploadTexture, self.model.ptr, contexts.mujoco.ptr, texture)
+
+    def close(self) -> None:
+        self.physics.free()
+
+
+def make_gym_env(env_id: str) -> gym.Env:
+    try:
+        env = gym.make(env_id)
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise RunError(f"cannot make the Gymnasium environment {env_id!r}: {error}") from error
+    space = env.observation_space
+    if not isinstance(space, gym.spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
+        raise RunError(f"{env_id} has observations {space}. Wrap it so that they are uint8 images.")
+    return env
+
+
+def channels_last(frame: np.ndarray) -> np.ndarray:
+    """An (H, W), (C, H, W) or (H, W, C) image as (H, W, C)."""
+    frame = np.atleast_3d(frame)
+    return frame.transpose(1, 2, 0) if frame.shape[0] < frame.shape[2] else frame
+
+
+def is_gym_id(name: str) -> bool:
+    return name in gym.registry or bool(re.fullmatch(r".+-v\d+|[\w.]+:[A-Z].*", name))
+
+
+def canonical_env_id(name: str) -> str:
+    """`domain-task` from any of its usual spellings. A Gymnasium id stays as it is."""
+    name = name.strip()
+    if name in gym.registry or re.fullmatch(r"[\w.]+:.+-v\d+", name):
+        return name
+    tasks = [f"{domain}-{task}" for domain, task in control_suite().ALL_TASKS]
+    letters = re.sub(r"^(dm_control|dmc)[-_/:]|-v0$|[\W_]", "", name.lower())
+    for task in tasks:
+        if letters == re.sub(r"[\W_]", "", task):
+            return task
+    if is_gym_id(name) and ":" in name:
+        return name
+    raise RunError(f"unknown task {name!r}.{suggestion(name, [*tasks, *gym.registry])} Tasks look like walker-walk.")
+
+
+def make_env(args: Args, suite: str) -> Pixels:
+    if is_gym_id(suite):
+        env = make_gym_env(suite)
+        limited = gym.wrappers.TimeLimit(env, args.episode_length) if args.episode_length else env
+        return Pixels(limited, args, args.action_repeat)
+    if is_gym_id(args.env_id):
+        raise RunError(f"the suite {suite!r} needs a DeepMind Control task. Test {args.env_id} on Gymnasium ids.")
+    return Pixels(make_control(args, suite), args, repeat=1)
+
+
+def check_suites(args: Args) -> tuple[tuple[int, ...], int]:
+    """Opens every suite before training. Returns the shape of an observation and the size of an action."""
+    spaces = {}
+    for suite in dict.fromkeys([training_suite(args), *args.eval_suites]):
+        with make_env(args, suite) as env:
+            spaces[suite] = env.reset(seed=0)[0].shape, env.box.low.size
+            about = describe(env)
+            tqdm.write(f"Suite {suite}: {about['definition']}" + " (STAND-IN DATA)" * about.get("stand_in", False))
+    if len(set(spaces.values())) > 1:
+        raise RunError(f"all suites need the same number of channels and size of action, but they have {spaces}.")
+    return spaces[training_suite(args)]
+
+
+def describe(env: gym.Env) -> dict[str, Any]:
+    """A suite's definition and data, which any environment can state in `metadata["suite"]`."""
+    return env.metadata.get("suite", {"definition": str(env.unwrapped)})
+
+
+# ---------------------------------------- Videos ----------------------------------------
+
+DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places")
+IMAGE_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+VIDEO_TYPES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".gif")
+
+
+def data_folder(data_dir: str, name: str) -> Path | None:
+    """The user's folder of one data set, or None where the stand-in takes its place."""
+    if not data_dir:
+        return None
+    folders = {path.name.lower(): path for path in Path(data_dir).expanduser().glob("*")}
+    if not any(known.lower() in folders for known in DATA_FOLDERS):
+        raise RunError(f"--data-dir {data_dir} must be a folder that holds one of {', '.join(DATA_FOLDERS)}.")
+    return folders.get(name.lower())
+
+
+def find_files(folder: Path, types: tuple[str, ...]) -> list[Path]:
+    """The files of these types at any depth, without hidden ones, with frame2 before frame10."""
+    names = glob.glob("**", root_dir=folder, recursive=True)
+    names = [name for name in names if name.lower().endswith(types)]
+    if not names:
+        raise RunError(f"{folder} is empty or unreadable: found no {' '.join(types)} file. Fill it or remove it.")
+    return [folder / name for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))]
+
+
+def read_frames(path: Path, size: int, limit: int = 1) -> list[np.ndarray]:
+    """An image, or the first frames of a video, as squares in RGB."""
+    if path.suffix.lower() in IMAGE_TYPES:
+        decoded: Iterator[Any] = iter([cv2.imread(str(path))])
+    else:
+        video = cv2.VideoCapture(str(path))
+        decoded = (video.read()[1] for _ in range(limit))
+    frames = [cv2.resize(bgr, (size, size))[..., ::-1] for bgr in itertools.takewhile(lambda f: f is not None, decoded)]
+    if not frames:
+        raise RunError(f"cannot decode {path}. Replace it or remove it.")
+    return frames
+
+
+def stand_in_video(index: int, size: int, length: int = 50) -> np.ndarray:
+    """A pan over coloured noise with detail at several scales. It is no natural video."""
+    rng, side = np.random.default_rng(index), 2 * size
+    layers = [cv2.resize(rng.normal(size=(n, n, 3)), (side, side)) / n**0.3 for n in (2, 6, 16, 48)]
+    canvas = (127 + 127 * np.tanh(sum(layers))).astype(np.uint8)
+    corners = np.linspace(*rng.integers(size, size=(2, 2)), length).astype(int)
+    return np.stack([canvas[top : top + size, left : left + size] for top, left in corners])
+
+
+class Videos:
+    """The first `count` videos of a data set. A folder of images is one video."""
+
+    def __init__(self, data_dir: str, name: str, count: int, official: Sequence[str] = ()) -> None:
+        self.clips: list[list[Path]] = []
+        if folder := data_folder(data_dir, name):
+            folder = next(folder.glob("JPEGImages/480p"), folder)  # DAVIS keeps its masks beside its frames
+            clips: dict[Path, list[Path]] = {}
+            for path in find_files(folder, IMAGE_TYPES + VIDEO_TYPES):
+                clips.setdefault(path.parent if path.suffix.lower() in IMAGE_TYPES else path, []).append(path)
+            chosen = [clips[folder / clip] for clip in official if folder / clip in clips]
+            self.clips = (chosen or list(clips.values()))[:count]
+            for clip in self.clips:
+                for path in [clip[0], *itertools.filterfalse(cv2.haveImageReader, map(str, clip[1:]))]:
+                    read_frames(Path(path), size=8)  # a bad file stops the run now, not when it ends
+        self.count = len(self.clips) or count
+        source = f"{self.count} videos from {folder.resolve()}" if folder else f"{count} stand-in videos"
+        self.about = {"data": source, "stand_in": folder is None}
+
+    def load(self, index: int, size: int) -> Sequence[np.ndarray]:
+        """The frames of one video, cut off at 500 MB."""
+        if not self.clips:
+            return list(stand_in_video(index, size))
+        limit = 500_000_000 // (3 * size**2)
+        return [frame for path in self.clips[index][:limit] for frame in read_frames(path, size, limit)]
+
+
+# ---------------------------------------- SAR's suites ----------------------------------------
+
+
+class Distracting(Control):
+    """The Distracting Control Suite (Stone et al., 2021): a moving camera, drifting colours and a video sky.
+
+    Each moves once in `period` control steps, or never if that is 0. The camera and the colours are those of
+    `distracting_control`. Its sky fails on today's MuJoCo, and uploads frames that are never rendered.
+    """
+
+    def __init__(
+        self, args: Args, intensity: float, videos: int, period: int = 1, kinds: str = "camera color background"
+    ) -> None:
+        super().__init__(args)
+        with contextlib.redirect_stderr(io.StringIO()):  # it imports the old gym, which prints a notice
+            from distracting_control import background, camera, color, suite_utils
+
+        self.period, self.colors = period, self.model.mat_rgba.copy()
+        self.wrappers, self.videos = [], None
+        motion = ("static", "dynamic", "dynamic at half speed")[period]
+        about = self.metadata["suite"] = {"definition": f"Distracting Control ({kinds}) at {intensity:g}, {motion}"}
+        if "camera" in kinds and intensity:
+            settings = suite_utils.get_camera_kwargs(self.domain, intensity, period > 0)
+            self.wrappers.append(functools.partial(camera.DistractingCameraEnv, camera_id=self.camera_id, **settings))
+        if "color" in kinds and intensity:
+            settings = suite_utils.get_color_kwargs(intensity, period > 0)
+            self.wrappers.append(functools.partial(color.DistractingColorEnv, **settings))
+        if "background" in kinds and intensity:
+            self.videos = Videos(args.data_dir, "DAVIS", videos, background.DAVIS17_TRAINING_VIDEOS)
+            about |= self.videos.about
+            settings = suite_utils.get_background_kwargs(self.domain, videos, period > 0, None)
+            self.colors[self.model.name2id("grid", "material"), 3] = settings["ground_plane_alpha"]
+            self.sky = self.texture("skybox")
+            self.model.tex_height[self.sky] = self.model.tex_width[self.sky]  # one picture on all six faces
+
+    def restyle(self) -> None:
+        self.model.mat_rgba[:], self.moves, self.shown = self.colors, 0, -1
+        # The wrappers get an environment that stands still, so that they move at a pace of their own.
+        still = SimpleNamespace(first=lambda: False)
+        self.scene = SimpleNamespace(
+            physics=self.physics, _physics=self.physics, reset=lambda: still, step=lambda _: still
+        )
+        for wrapper in self.wrappers:
+            self.scene = wrapper(self.scene, seed=self.np_random.integers(2**32))
+        self.scene.reset()
+        if self.videos:
+            self.video = self.videos.load(
+                int(self.np_random.integers(self.videos.count)), self.model.tex_width[self.sky]
+            )
+            self.start = int(self.np_random.integers(2 * len(self.video)))  # the second half plays backwards
+
+    def frame(self) -> np.ndarray:
+        data, moves = self.physics.data, self.time // max(self.period, 1)
+        if self.time and moves == self.moves:  # the physics has put the camera back
+            data.cam_xpos[:], data.cam_xmat[:] = self.pose
+        for _ in range(moves - self.moves):
+            self.scene.step(None)
+        self.moves, self.pose = moves, (data.cam_xpos.copy(), data.cam_xmat.copy())
+        if self.videos:
+            phase = (self.start + (moves if self.period else 0)) % (2 * len(self.video))
+            if (index := min(phase, 2 * len(self.video) - 1 - phase)) != self.shown:
+                self.upload(self.sky, self.video[index])
+                self.shown = index
+        return super().frame()
+
+
+def parse_suite(suite: str) -> tuple[str, float | None]:
+    """The name and the intensity, if any, of a suite such as `distracting:0.2`."""
+    name, _, number = {"moderate": "distracting:0.3", "hard": "distracting:0.5"}.get(suite, suite).partition(":")
+    if number and not (re.fullmatch(r"\d*\.?\d+", number) and float(number) <= 1):
+        raise RunError(f"the intensity of the suite {suite!r} must be a number from 0 to 1.")
+    return name, float(number) if number else None
+
+
+def sar_videos(intensity: float) -> int:
+    """The number of videos in Fig. S5 of SAR."""
+    return 4 if intensity <= 0.1 else 8 if intensity <= 0.2 else 60
+
+
+# ---------------------------------------- EAR's suites ----------------------------------------
+
+
+class Painted(Control):
+    """A task whose floor and sky can be drawn again in other colours."""
+
+    def paint(self, name: str, **colors: Iterable[float]) -> None:
+        """Has MuJoCo draw one of the suite's two textures, with `rgb1`, `rgb2` or `markrgb` changed."""
+        import mujoco
+
+        index, stock = self.texture(name), {"grid": "materials", "skybox": "skybox"}[name]
+        assets = mujoco.MjSpec.from_string(control_suite().common.ASSETS[f"./common/{stock}.xml"].decode())
+        for key, color in colors.items():
+            setattr(assets.textures[0], key, np.clip(list(color), 0, 1))
+        assets.textures[0].width = assets.textures[0].height = self.model.tex_width[index]
+        self.upload(index, assets.compile().tex_data)
+
+
+class Recolored(Painted):
+    """The Generalization Benchmark's colours (Hansen and Wang, 2021), new in each episode.
+
+    The benchmark picks one of 100 stored draws. These are draws from the same distribution: fresh ones,
+    or one of a fixed set of `choices`.
+    """
+
+    STOCK = ((0.1, 0.2, 0.3), (0.7, 0.5, 0.3), (0.4, 0.6, 0.8))  # floor, body, sky
+
+    def __init__(self, args: Args, std: float, choices: int = 0) -> None:
+        super().__init__(args)
+        self.std, self.choices = std, choices
+        source = f"a fixed set of {choices} draws" if choices else "drawn afresh, not the benchmark's 100 entries"
+        self.metadata["suite"] = {"definition": f"floor, body and sky colours of standard deviation {std}, {source}"}
+
+    def restyle(self) -> None:
+        rng = np.random.default_rng(self.np_random.integers(self.choices)) if self.choices else self.np_random
+        floor, body, sky = rng.normal(self.STOCK, self.std).clip(0, 1)
+        self.physics.named.model.mat_rgba["self", :3] = body
+        self.paint("grid", rgb1=floor, rgb2=floor + 0.1)
+        self.paint("skybox", rgb1=sky)
+
+
+class GreenScreen(Painted):
+    """The Generalization Benchmark's videos, keyed in for the sky, and in `video_hard` for the floor too."""
+
+    def __init__(self, args: Args, suite: str) -> None:
+        super().__init__(args)
+        hard, green = suite == "video_hard", (0.2, 0.8, 0.2)
+        self.videos = Videos(args.data_dir, suite, 100 if hard else 10)
+        for name in ("skybox", "grid") if hard else ("skybox",):
+            self.paint(name, rgb1=green, rgb2=green, markrgb=green)
+        self.metadata["suite"] = {
+            "definition": "video in place of the sky" + " and the floor" * hard,
+            **self.videos.about,
+        }
+
+    def restyle(self) -> None:
+        self.video = itertools.cycle(self.videos.load(self.episode % self.videos.count, self.size))
+
+    def frame(self) -> np.ndarray:
+        frame = super().frame()
+        hue, saturation, value = cv2.split(cv2.cvtColor(frame.astype(np.float32) / 255, cv2.COLOR_RGB2HSV))
+        green = (hue >= 100) & (hue <= 185) & (saturation >= 80 / 255) & (value >= 70 / 255)
+        return np.where(green[..., None], next(self.video), frame)
+
+
+def dmcgb_videos(intensity: float) -> int:
+    """The number of videos in the Generalization Benchmark's variant of Distracting Control."""
+    return next(count for limit, count in ((0.05, 2), (0.1, 4), (0.15, 6), (0.2, 8), (1, 60)) if intensity <= limit)
+
+
+def training_suite(args: Args) -> str:
+    return args.env_id if is_gym_id(args.env_id) else "color_fixed" if args.algo == "dr" else "clean"
+
+
+def make_control(args: Args, suite: str) -> Control:
+    match parse_suite(suite):
+        case "clean", None:
+            return Control(args)
+        case "color_easy" | "color_hard", None:
+            return Recolored(args, std=0.1 if suite == "color_easy" else 0.2)
+        case "color_fixed", None:
+            return Recolored(args, std=0.1, choices=100)
+        case "video_easy" | "video_hard", None:
+            return GreenScreen(args, suite)
+        case "distracting", float(intensity):
+            return Distracting(args, intensity, sar_videos(intensity))
+        case "distracting_static", float(intensity):
+            return Distracting(args, intensity, sar_videos(intensity), period=0)
+        case "camera" | "color" | "background" as kind, float(intensity):
+            return Distracting(args, intensity, sar_videos(intensity), kinds=kind)
+        case "dmcgb_distracting", float(intensity):
+            return Distracting(args, intensity, dmcgb_videos(intensity), period=2)
+    raise RunError(
+        f"unknown suite {suite!r}. Use clean, moderate, hard, color_easy, color_hard, color_fixed, video_easy, video_hard,"
+        " a Gymnasium id, or distracting, distracting_static, dmcgb_distracting, camera, color or background with an"
+        " intensity, as in distracting:0.2."
+    )
+
+
+# ---------------------------------------- Evaluation ----------------------------------------
+
+
+def evaluate(
+    agent: Agent, args: Args, suite: str, episodes: int, seed: int, video: Path | None = None
+) -> dict[str, Any]:
+    """Plays whole episodes with the mean action, in an environment and on random streams of their own."""
+    returns, successes, frames = [], [], []
+    with make_env(args, suite) as env, torch.random.fork_rng():
+        torch.manual_seed(seed)
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=None if episode else seed)
+            policy = Adaptation(agent) if isinstance(agent, InverseAgent) else agent
+            score, success, done = 0.0, None, False
+            while not done:
+                stop_if_asked()
+                if video and not episode:
+                    frames.append(env.frames[-1].transpose(1, 2, 0) if len(env.frames[-1]) == 3 else obs[-1])
+                obs, reward, terminated, truncated, info = env.step(policy.act(obs[None])[0])
+                score, success, done = score + reward, success or info.get("success"), terminated or truncated
+            returns.append(score)
+            successes.append(success)
+    if video:
+        write_video(video, frames)
+    return evaluation_record(suite, describe(env), returns, successes)
+
+
+def evaluation_record(
+    suite: str, about: dict[str, Any], returns: list[float], successes: list[bool | None]
+) -> dict[str, Any]:
+    record = {"suite": suite, "data": None, "stand_in": False, **about, "returns": returns}
+    if any(success is not None for success in successes):
+        record["successes"] = [bool(success) for success in successes]
+    return record
+
+
+def write_video(path: Path, frames: list[np.ndarray]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    iio.imwrite(path, np.stack(frames), fps=20, macro_block_size=2)
+
+
+# ---------------------------------------- Runs and checkpoints ----------------------------------------
+
+FORMAT = 1  # of checkpoint.pt and results.json
+PACKAGES = ("torch", "numpy", "gymnasium", "dm_control", "mujoco", "distracting_control", "metaworld")
+STOP_SIGNALS: list[int] = []
+
+
+class RunError(Exception):
+    """A problem that the user can cure, reported without a traceback."""
+
+
+class Stopped(BaseException):
+    """SIGINT or SIGTERM, raised at a point where the state is whole."""
+
+
+def stop_if_asked() -> None:
+    if STOP_SIGNALS:
+        raise Stopped
+
+
+def derive_seed(seed: int, stream: str, step: int) -> int:
+    """Unrelated seeds for different runs, uses and steps. Plain offsets would overlap between runs."""
+    return int(np.random.SeedSequence([seed, zlib.crc32(stream.encode()), step]).generate_state(1)[0] >> 2)
+
+
+def device_and_dtype(args: Args) -> tuple[torch.device, torch.dtype]:
+    if args.cuda and torch.cuda.is_available():
+        device, has_bfloat16 = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        device, has_bfloat16 = "cpu", torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.device(device), torch.bfloat16 if args.amp and has_bfloat16 else torch.float32
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_memory(needed: int, device: torch.device, cure: str) -> None:
+    if needed > (memory := memory_of(device)):
+        raise RunError(f"the frames need {needed / 1e9:.1f} GB, but the {device} has {memory / 1e9:.1f} GB: {cure}.")
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """After a crash or a full disk, `path` holds the old content or the new, and never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_tensors(path: Path, content: Any) -> None:
+    torch.save(content, buffer := io.BytesIO())
+    write_atomically(path, buffer.getbuffer())
+
+
+def load_tensors(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not verify checksums
+                raise zipfile.BadZipFile("wrong checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
+        raise RunError(f"{path} is damaged. Restore it from a copy, or start again in a new --run-dir.") from error
+
+
+def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path = Path(run_dir).expanduser() / "checkpoint.pt"
+    if not path.is_file():
+        raise RunError(f"there is no checkpoint at {path}. Give the folder of an earlier run as --run-dir.")
+    checkpoint = load_tensors(path)
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
+        raise RunError(f"{path} is not a checkpoint of format {FORMAT}. Open it with the release that wrote it.")
+    if checkpoint["script"] != SCRIPT:
+        raise RunError(f"{path} belongs to {checkpoint['script']}.py. Open it with that script.")
+    return checkpoint
+
+
+def load_agent(run_dir: str | Path, device: str = "cpu") -> Agent:
+    """The trained agent of a run, ready for `act`."""
+    checkpoint = read_checkpoint(run_dir)
+    args = Args(**checkpoint["args"] | {"cuda": False, "compile": False})
+    with torch.random.fork_rng(devices=[]):
+        learner = make_learner(args, *checkpoint["spaces"])
+    learner.load_state_dict(checkpoint["state"]["learner"])
+    return learner.agent.to(device).eval()
+
+
+class Run:
+    """A run folder: its lock, logs, checkpoint and results. `parts` are saved beside the learner."""
+
+    def __init__(self, args: Args, learner: Any, spaces: tuple[Sequence[int], int], **parts: Any) -> None:
+        self.args, self.learner, self.spaces, self.dir = args, learner, spaces, Path(args.run_dir)
+        optimizers = {f"{name}_optimizer": optimizer for name, optimizer in learner.optimizers.items()}
+        self.parts = {"learner": learner, **optimizers, **parts}
+        self.step, self.saved_at = 0, time.monotonic()
+        self.recent_returns: deque[float] = deque(maxlen=20)
+
+    def __enter__(self) -> "Run":
+        args = self.args
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if not args.resume and any(not path.name.startswith(".") for path in self.dir.iterdir()):
+            raise RunError(f"{self.dir} is taken. Add --resume to continue that run, or choose another --run-dir.")
+        self.lock = (self.dir / ".lock").open("w")
+        try:
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"another process is training in {self.dir}. Stop it, or wait for it.") from None
+        if args.track:
+            import wandb
+
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.dir.name}
+            wandb.init(**names, config=asdict(args), sync_tensorboard=True)
+        self.restore() if args.resume else self.save()
+        tqdm.write(f"{args.algo} on {self.learner.device} in {self.learner.dtype}, from step {self.step}: {args}")
+        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if args.resume else None)
+        self.progress = tqdm(total=args.total_timesteps, initial=self.step, unit="step", smoothing=0, mininterval=1)
+        self.started = self.step, time.monotonic()
+        self.handlers = {
+            number: signal.signal(number, lambda number, _: STOP_SIGNALS.append(number))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.progress.close()
+        try:
+            if kind is Stopped:
+                self.save()
+                print(f"Stopped at step {self.step}. To go on, add --resume --run-dir {shlex.quote(str(self.dir))}")
+                raise SystemExit(128 + STOP_SIGNALS[0])
+        finally:
+            STOP_SIGNALS.clear()
+            for number, handler in self.handlers.items():
+                signal.signal(number, handler)
+            self.lock.close()
+            self.writer.close()
+
+    def require_finite(self, tensors: Iterable[Tensor]) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            cure = "The last good checkpoint is kept. Try a lower --learning-rate, and check the rewards."
+            raise RunError(f"a loss or a weight is not finite at step {self.step}. {cure}")
+
+    def save(self) -> None:
+        self.require_finite(self.learner.parameters())
+        checkpoint = {
+            **self.identity(),
+            "spaces": self.spaces,
+            "state": {name: part.state_dict() for name, part in self.parts.items()},
+            "rng": torch.get_rng_state(),
+            "cuda_rng": torch.cuda.get_rng_state() if self.learner.device.type == "cuda" else None,
+        }
+        save_tensors(self.dir / "checkpoint.pt", checkpoint)
+        self.saved_at = time.monotonic()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
+
+    def restore(self) -> None:
+        checkpoint = read_checkpoint(self.dir)
+        self.step = checkpoint["global_step"]
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint["state"][name])
+        torch.set_rng_state(checkpoint["rng"])
+        if self.learner.device.type == "cuda" and checkpoint["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(checkpoint["cuda_rng"])
+
+    def identity(self) -> dict[str, Any]:
+        args = self.args
+        names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
+        return {"format": FORMAT, **names, "global_step": self.step, "args": asdict(args)}
+
+    def log_returns(self, returns: list[float]) -> None:
+        if returns:
+            self.recent_returns.extend(returns)
+            self.writer.add_scalar("charts/episodic_return", np.mean(returns), self.step)
+            self.progress.set_postfix_str(f"return {np.mean(self.recent_returns):.2f}", refresh=False)
+
+    def log_losses(self, logs: Losses) -> None:
+        self.require_finite(logs.values())
+        for name, value in logs.items():
+            self.writer.add_scalar(f"losses/{name}", value.item(), self.step)
+        step, start = self.started
+        self.writer.add_scalar("charts/SPS", (self.step - step) / (time.monotonic() - start), self.step)
+
+    def evaluate(self, episodes: int) -> dict[str, dict[str, Any]]:
+        """Tests the agent on every suite, and adds the records to evaluations.jsonl."""
+        args, path, records = self.args, self.dir / "evaluations.jsonl", {}
+        for suite in args.eval_suites:
+            name = re.sub(r"[^\w.-]", "_", f"{suite}-{self.step}.mp4")
+            video = self.dir / "videos" / name if args.capture_video else None
+            seed = derive_seed(args.seed, suite, self.step)
+            record = records[suite] = evaluate(self.learner.agent, args, suite, episodes, seed, video)
+            line = json.dumps({"step": self.step, **record}) + "\n"
+            write_atomically(path, (path.read_bytes() if path.exists() else b"") + line.encode())
+            label, mean = suite + " (stand-in)" * record["stand_in"], np.mean(record["returns"])
+            self.writer.add_scalar(f"eval/{suite}" + "_stand-in" * record["stand_in"], mean, self.step)
+            tqdm.write(f"Step {self.step}, {label}: return {mean:.2f} over {episodes} episodes")
+        return records
+
+    def finish(self, simulator_steps: int, training_data: dict[str, Any] | None = None) -> None:
+        """The last checkpoint, the final evaluation and results.json."""
+        self.save()
+        records = self.evaluate(self.args.eval_episodes)
+        installed = {package.name: package.version for package in importlib.metadata.distributions()}
+        about = {suite: {key: records[suite][key] for key in ("definition", "data", "stand_in")} for suite in records}
+        results = {
+            **self.identity(),
+            "simulator_steps": simulator_steps,
+            "device": f"{self.learner.device}, {self.learner.dtype}",
+            "versions": {name: installed[name] for name in PACKAGES if name in installed},
+            "data": {"training": training_data, "eval": about},
+            "eval": {suite: record["returns"] for suite, record in records.items()},
+            "successes": {suite: record["successes"] for suite, record in records.items() if "successes" in record},
+        }
+        write_atomically(self.dir / "results.json", json.dumps(results).encode() + b"\n")
+
+
+# ---------------------------------------- Command line ----------------------------------------
+
+# What --resume may change: nothing that alters what is learned.
+RESUMABLE = (
+    *("total_timesteps", "run_dir", "data_dir", "resume", "checkpoint_seconds", "cuda", "compile"),
+    *("torch_deterministic", "eval_suites", "eval_every", "eval_episodes", "capture_video", "track"),
+    *("wandb_project_name", "wandb_entity"),
+)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(choices), 1))
+
+
+def check_ranges(args: Args, positive: Sequence[str], fractions: Sequence[str]) -> None:
+    for name, value in asdict(args).items():
+        if isinstance(value, int | float) and not 0 <= value < 2**63:
+            raise RunError(f"{flag(name)} must be finite and not negative, but it is {value}.")
+        if name in positive and value == 0:
+            raise RunError(f"{flag(name)} must be above 0.")
+        if name in fractions and value > 1:
+            raise RunError(f"{flag(name)} must be at most 1, but it is {value}.")
+
+
+def check_args(args: Args) -> None:
+    sizes = "total_timesteps", "num_convs", "num_filters", "feature_dim", "hidden_dim", "batch_size", "frame_stack"
+    counts = "learning_starts", "policy_frequency", "target_network_frequency", "action_repeat", "eval_episodes"
+    check_ranges(args, (*sizes, *counts, "learning_rate", "init_alpha"), fractions=("gamma", "tau", "encoder_tau"))
+    if map_side(args) < 1:
+        raise RunError(f"--num-convs {args.num_convs} needs an --image-size of at least {4 * args.num_convs - 1}.")
+    if args.buffer_size <= args.frame_stack:
+        raise RunError(f"--buffer-size must be at least {args.frame_stack + 1}, the frames of one transition.")
+    if not args.episode_length and not is_gym_id(args.env_id):
+        raise RunError("--episode-length must be above 0 on DeepMind Control.")
+    data_folder(args.data_dir, "")
+
+
+def parse_args(argv: Sequence[str]) -> Args:
+    """The flags that were typed, over the paper's settings or, with --resume, over the run's own."""
+    parsed = asdict(tyro.cli(Args, args=argv))
+    typed = {re.sub(r"^--(no[-_])?|=.*", "", word).replace("-", "_") for word in argv if word.startswith("--")}
+    given = {name: value for name, value in parsed.items() if name in typed}
+    given |= {name: os.path.abspath(os.path.expanduser(v)) for name, v in given.items() if name.endswith("_dir") and v}
+    if parsed["resume"]:
+        checkpoint = read_checkpoint(given.setdefault("run_dir", "."))
+        stored = checkpoint["args"]
+        args = Args(**stored | given)
+        args.env_id = canonical_env_id(args.env_id)
+        check_args(args)
+        for name in given:
+            if name not in RESUMABLE and getattr(args, name) != stored[name]:
+                raise RunError(f"--resume keeps the run's settings, and its {flag(name)} is {stored[name]}.")
+        if args.total_timesteps < min(checkpoint["global_step"], stored["total_timesteps"]):
+            raise RunError(f"the run is at step {checkpoint['global_step']}: --total-timesteps can only extend it.")
+    else:
+        args = make_args(**given)
+    if args.track and not importlib.util.find_spec("wandb"):
+        raise RunError("--track needs Weights & Biases: pip install wandb")
+    name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+    args.run_dir = args.run_dir or f"runs/{name}"
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.backends.cuda.matmul.allow_tf32 = args.amp
+        torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow a CPU
+        train(args)
+    except (RunError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
