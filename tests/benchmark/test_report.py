@@ -1,0 +1,197 @@
+import itertools
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmark import plots, report, stats, tables
+
+
+def write_run(root, name, seed, scores, task="walker-walk", steps=500_000, stand_in=False, extra=None, **args):
+    """A results.json whose two episodes on each suite average to its score."""
+    folder = root / str(len(list(root.glob("*"))))
+    folder.mkdir(parents=True)
+    about = {suite: {"definition": suite, "data": "noise" * stand_in, "stand_in": stand_in} for suite in scores}
+    results = {"format": 1, "script": "sac_dmc_ear", "algo": "ear", "env_id": task, "seed": seed, "global_step": steps}
+    results["args"] = {"exp_name": name, "env_id": task, "seed": seed, "total_timesteps": steps, "run_dir": str(folder)}
+    results["args"] |= {"gamma": 0.99} | args
+    results |= {"data": {"training": None, "eval": about}, "successes": {}}
+    results["eval"] = {suite: [score - 1, score + 1] for suite, score in scores.items()}
+    (folder / "results.json").write_text(json.dumps(results | (extra or {})))
+    return folder
+
+
+@pytest.fixture
+def runs(tmp_path):
+    return tmp_path / "runs é"
+
+
+@pytest.fixture
+def make(runs, tmp_path):
+    """Runs the tool. Returns the rows of its Markdown tables, as lists of cells."""
+
+    def make(*flags):
+        report.main([f"{runs}/", "--out", str(tmp_path), *flags])
+        lines = (tmp_path / "report.md").read_text().splitlines()
+        return [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in lines if line[:2] == "| "]
+
+    return make
+
+
+def test_cells_have_mean_sd_size_marks_floor_and_the_papers_figure(runs, make, tmp_path):
+    floor = {"suite": "color_hard", "definition": "color_hard", "data": "", "stand_in": False, "returns": [30, 50, 40]}
+    for seed, score in enumerate([100, 200, 600], 1):
+        write_run(runs, "ear", seed, {"color_hard": score}, extra={"random": {"color_hard": floor}})
+    write_run(runs, "ear", 4, {"color_hard": 1000})
+    write_run(runs, "sac", 1, {"color_hard": 50}, steps=20_000)
+    write_run(runs, "sac", 1, {"color_hard": 70}, task="cheetah-run", steps=20_000, stand_in=True)
+    flags = "--methods", "sac", "pad", "ear", "--tasks", "Walker_Walk", "cheetah-run", "--seeds", "3"
+    rows = make("--paper", "ear_table2", *flags)
+    assert rows[:5] == [
+        ["Task", "Suite", "", "sac", "pad", "ear", "random policy"],
+        ["walker-walk", "color_hard", "ours", "50†", "–", "300 ± 265", "40"],
+        ["", "", "paper", "414 ± 74", "468 ± 47", "922 ± 37", "–"],
+        ["", "", "size", "1 × 2, 20k", "–", "3 × 2, 500k", "1 × 3"],
+        ["cheetah-run", "color_hard", "ours", "70.0†‡", "–", "–", "–"],
+    ]
+    assert rows[7] == ["Average rank", "1 of 2 rows", "ours", "2.00", "–", "1.00", "–"]
+    for name in ("report.md", "scores.tex"):
+        text = (tmp_path / name).read_text()
+        assert "copied from EAR Table 2" in text and "stand-in data" in text and "A short run" in text
+    numbers = pd.read_csv(tmp_path / "scores.csv").set_index(["task", "method"]).loc["walker-walk"]
+    assert numbers.sd["ear"] == pytest.approx(70_000**0.5) and np.isnan(numbers["mean"]["pad"])
+
+
+def test_runs_with_other_settings_or_data_are_never_averaged(runs, make):
+    write_run(runs, "ear", 1, {"video": 100})
+    write_run(runs, "ear", 2, {"video": 200}, gamma=0.9)
+    write_run(runs, "ear", 3, {"video": 400}, stand_in=True)
+    header, real, _, stand_in, *_ = make()
+    assert header[3:] == ["ear [gamma=0.99]", "ear [gamma=0.9]"]
+    assert (real[1:], stand_in[1:]) == ([r"video \#1", "ours", "100", "200"], [r"video \#2", "ours", "400‡", "–"])
+
+
+def test_only_what_the_papers_tune_for_each_task_may_differ_between_tasks(runs, make):
+    write_run(runs, "sar", 1, {"clean": 1}, adv_coef=0.1, cuda=True)
+    write_run(runs, "sar", 1, {"clean": 1}, task="cheetah-run", adv_coef=0.01, cuda=False)
+    assert make()[0][3:] == ["sar"]
+    write_run(runs, "sar", 1, {"clean": 1}, task="finger-spin", adv_coef=0.01, gamma=0.5)
+    assert make()[0][3:] == ["sar [gamma=0.5]", "sar [gamma=0.99]"]
+
+
+def test_damaged_unfinished_and_repeated_runs_are_named_and_skipped(runs, make, capsys):
+    write_run(runs, "ear", 1, {"clean": 100})
+    bad = [write_run(runs, "ear", 1, {"clean": 900}), write_run(runs, "ear", 2, {"clean": float("nan")})]
+    for content in (b"{", b"[]", b"\xff\xfe\xfd", b'{"format": 2}'):
+        bad.append(write_run(runs, "ear", 3, {}))
+        (bad[-1] / "results.json").write_bytes(content)
+    bad.append(write_run(runs, "ear", 4, {}))
+    (bad[-1] / "results.json").rename(bad[-1] / "checkpoint.pt")
+    assert make()[1][3:] == ["100"]
+    errors = capsys.readouterr().err
+    assert all(f"skipped {folder}:" in errors for folder in bad)
+
+
+def test_names_stay_text_in_every_format(runs, make, tmp_path):
+    name = "=a|b_ <i>$\\x$ & [c](d) 50%\n*é*"
+    write_run(runs, name, 1, {"distracting:0.1": 1, "distracting:0.2": 2})
+    assert make("--sweeps")[0][3:] == [r"=a\|b\_ \<i\>\$\\x\$ \& [c\](d) 50% \*é\*"]
+    latex = r"=a\textbar{}b\_ \textless{}i\textgreater{}\$\textbackslash{}x\$ \& {[}c{]}(d) 50\% {*}é{*}"
+    assert latex in (tmp_path / "scores.tex").read_text()
+    assert set(pd.read_csv(tmp_path / "scores.csv").method) == {f"'{name}"}
+    assert (tmp_path / "sweeps.png").exists()  # as mathematics, \x would not parse
+
+
+def test_drawerworld_reports_success_rates_by_texture(runs, make):
+    task, suite = (f"benchmark.drawerworld:DrawerClose-{texture}-v0" for texture in ("Grid", "Wood"))
+    write_run(runs, "vai", 1, {suite: 5}, task=task, extra={"successes": {suite: [True, False]}})
+    rows = make("--metric", "success", "--paper", "ear_table4")
+    assert rows[1:3] == [["DrawerClose", "Wood", "ours", "50.0"], ["", "", "paper", "70 ± 6"]]
+
+
+def test_costs_stand_beside_the_papers(runs, make):
+    cost = {"episodes": 10, "acting_parameters": 2_673_390, "seconds_per_episode": 0.5}
+    write_run(runs, "ear", 1, {"clean": 1}, extra={"cost": cost})
+    rows = make("--costs", "--paper", "ear_table1", "--methods", "ear", "pad")
+    assert [row[3:] for row in rows[1:5]] == [["2.673", "–"], ["2.55", "2.54"], ["0.500", "–"], ["0.72", "4.13"]]
+
+
+def test_curves_and_sweeps_plot_the_recorded_tests(runs, make, monkeypatch):
+    folder = write_run(runs, "sar", 1, {"clean": 30, "distracting:0.5": 10, "color_hard": 20})
+    record = {"suite": "clean", "definition": "clean", "data": None, "stand_in": False}
+    tests = [(100, 999), (100, 0), (200, 30)]  # the first was repeated after a resume
+    lines = [json.dumps(record | {"step": step, "returns": [score]}) for step, score in tests]
+    (folder / "evaluations.jsonl").write_text("\n".join(lines))
+    drawn, draw = [], plots.draw
+    monkeypatch.setattr(plots, "draw", lambda points, *rest: (drawn.append(points), draw(points, *rest)))
+    make("--curves", "--smoothing", "0.5", "--sweeps")
+    curve, sweep = (dict(zip(points.x, points.score, strict=True)) for points in drawn)
+    assert curve == {100: 0, 200: pytest.approx((0.5 * 0 + 30) / 1.5)}
+    assert sweep == {0: 30, 0.5: 10}
+
+
+def test_procgen_games_are_pooled_on_the_normalised_scale(runs, make):
+    for seed in (1, 2):
+        write_run(runs, "sar", seed, {"test": 64}, task="starpilot", distribution_mode="easy")
+        write_run(runs, "sar", seed, {"test": 5}, task="maze", distribution_mode="easy")
+    assert make()[-1][:5] == ["test", "sar", "2", "4", "0.50 [0.50, 0.50]"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--paper", "table9"], "sar_table1"),
+        (["--methods", "x"], "no finished run"),
+        (["--metric", "success"], "no succ"),
+    ],
+)
+def test_bad_requests_are_named(runs, make, flags, message):
+    write_run(runs, "ear", 1, {"clean": 1})
+    with pytest.raises(SystemExit, match=message):
+        make(*flags)
+
+
+def test_iqm_drops_the_outer_quarters_and_resamples_within_tasks():
+    assert stats.interquartile_mean([np.array([-99.0, 0, 1, 2]), np.array([3.0, 10, 50, 999])]).value == 4
+    # Tasks without spread leave nothing to resample, however far apart they are.
+    assert stats.interquartile_mean([np.zeros(4), np.ones(4)]) == (0.5, 0.5, 0.5)
+    # For a unit normal, the IQM of n draws has a standard error of 1.093 / sqrt(n).
+    _, low, high = stats.interquartile_mean([np.random.default_rng(0).normal(size=900)])
+    assert high - low == pytest.approx(2 * 1.96 * 1.093 / 30, rel=0.15)
+
+
+def test_probability_of_improvement_counts_pairs_within_each_task():
+    rng = np.random.default_rng(0)
+    xs, ys = [rng.integers(5, size=n) for n in (3, 7)], [rng.integers(4, size=n) for n in (6, 4)]
+    pairs = [itertools.product(x, y) for x, y in zip(xs, ys, strict=True)]
+    value, low, high = stats.probability_of_improvement(xs, ys)
+    assert value == pytest.approx(np.mean([np.mean([(a > b) + (a == b) / 2 for a, b in task]) for task in pairs]))
+    assert low < value < high
+
+
+def paper_means(name):
+    paper = tables.PAPERS[name]
+    layout = tables.Layout({method: method for method in paper["methods"].split()}, [], paper)
+    return tables.paper_means(layout, list(paper["rows"])).set_axis(list(paper["rows"]))
+
+
+def test_our_rank_of_the_papers_figures_is_the_papers_rank():
+    first = stats.average_rank(paper_means("sar_table1"))
+    assert first.tolist() == pytest.approx([4.9, 5.8, 4.8, 3.1, 4.5, 3.9, 4.5, 2.9], abs=0.051)
+    second = stats.average_rank(paper_means("sar_table2").filter(regex="moderate|hard", axis=0))
+    assert second.tolist() == [2.125, 4.625, 3.125, 3.625, 1.25]
+
+
+@pytest.mark.parametrize(
+    ("name", "leads"),
+    [
+        ("ear_table2", [103, 8, 47, 7, 18, -31, 108, 31]),
+        ("ear_table3", [43, 4, 4, 81, 36, -47, 210, 12]),
+        ("ear_table4", [0, 0, 6, -6, 2, 42, 2, 0, 0, 9, 16, 0, 28, 0]),
+    ],
+)
+def test_the_figures_of_ear_give_its_column_of_leads(name, leads):
+    means = paper_means(name)
+    assert (means.pop("ear") - means.max(axis=1)).tolist() == leads
