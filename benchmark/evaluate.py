@@ -1,0 +1,228 @@
+"""Tests the checkpoint of any script on any suite, without retraining.
+
+    python -m benchmark.evaluate --run-dir runs/walker --suites color_hard distracting:{0.1,0.2,0.3}
+
+Each test is added to the run's evaluations.jsonl and, once the run has finished, to its results.json.
+"""
+
+import dataclasses
+import fcntl
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import tyro
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from benchmark.runs import DAMAGE, final_records
+from ppo_procgen_sar import FORMAT, RunError, derive_seed, load_tensors, write_atomically
+
+SCRIPTS = ("ppo_procgen_sar", "ppo_procgen_baselines", "sac_dmc_sar", "sac_dmc_ear", "sac_dmc_baselines")
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Args:
+    """Test the checkpoint of any script on any suite. What the run already has is skipped."""
+
+    run_dir: Path
+    """the folder of a run"""
+    suites: tuple[str, ...]
+    """suites of either paper, or Gymnasium ids"""
+    episodes: int = 100
+    """episodes per suite"""
+    data_dir: Path | None = None
+    """the control suites' data; by default the run's own --data-dir"""
+    random: bool = False
+    """also play a random policy under the run's settings, as the floor of its task"""
+    cost: bool = False
+    """also count the parameters, and time a test on the first suite"""
+    force: bool = False
+    """test again what the run already has"""
+    cuda: bool = True
+    """use CUDA where there is one"""
+
+    def __post_init__(self) -> None:
+        self.run_dir, self.data_dir = self.run_dir.expanduser(), self.data_dir and self.data_dir.expanduser()
+
+
+class RandomAgent:
+    """Uniform actions: one of `size`, or a point of [-1, 1] to that power."""
+
+    def __init__(self, size: int, discrete: bool, seed: int) -> None:
+        self.size, self.discrete, self.rng = size, discrete, np.random.default_rng(seed)
+
+    def act(self, frames: np.ndarray) -> np.ndarray:
+        if self.discrete:
+            return self.rng.integers(self.size, size=len(frames))
+        return self.rng.uniform(-1, 1, (len(frames), self.size)).astype(np.float32)
+
+
+def read_results(run_dir: Path) -> Record | None:
+    path = run_dir / "results.json"
+    if not path.exists():
+        return None
+    try:
+        results = json.loads(path.read_bytes())
+        _ = results["global_step"], results["args"]["total_timesteps"], list(final_records(results))
+    except DAMAGE as error:
+        raise RunError(f"{path} is damaged. Delete it, and --resume the run to write it again.") from error
+    return results
+
+
+def data_on_offer(args: Args) -> list[str]:
+    """The data folders that a test could use now. A stand-in's test is repeated when they change."""
+    folders = [path.name for path in args.data_dir.glob("[!.]*")] if args.data_dir else []
+    return sorted(folders + ["DRAWERWORLD_TEXTURES"] * bool(os.environ.get("DRAWERWORLD_TEXTURES")))
+
+
+def lacking(args: Args, records: Sequence[Record]) -> list[str]:
+    """The suites for which none of `records` will do."""
+    offer = data_on_offer(args)
+    done = {
+        record["suite"]
+        for record in records
+        if len(record["returns"]) >= args.episodes
+        and not (record["stand_in"] and set(offer) - set(record.get("data_on_offer", [])))
+    }
+    return [suite for suite in dict.fromkeys(args.suites) if args.force or suite not in done]
+
+
+def plan(args: Args, results: Record) -> tuple[list[str], list[str], bool]:
+    """For a finished run: the suites to play, those to play at random, and whether to measure the cost."""
+    floors = lacking(args, list(results.get("random", {}).values())) if args.random else []
+    cost = args.cost and (args.force or results.get("cost", {}).get("episodes") != args.episodes)
+    return lacking(args, list(final_records(results))), floors, cost
+
+
+def read_records(path: Path) -> list[Record]:
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+    except ValueError as error:
+        raise RunError(f"{path} is damaged. Remove the line that is not JSON.") from error
+
+
+def tester_of(checkpoint: Record, args: Args) -> tuple[ModuleType, Any]:
+    """The script that has every suite of the run's family, and the run's settings as its Args."""
+    name = checkpoint["script"]
+    tester = importlib.import_module(name if name.startswith("ppo_") else "sac_dmc_baselines")
+    stored = checkpoint["args"] | ({"data_dir": str(args.data_dir)} if args.data_dir else {})
+    names = {field.name for field in dataclasses.fields(tester.Args)}
+    return tester, tester.Args(**{name: value for name, value in stored.items() if name in names})
+
+
+def static_cost(script: ModuleType, checkpoint: Record, run_dir: Path) -> dict[str, float]:
+    """Parameter counts and, for PPO, the median time of a rollout with its update, from the run's log."""
+    settings = script.Args(**checkpoint["args"] | {"cuda": False, "compile": False})
+    learner = script.make_learner(settings, *checkpoint["spaces"])
+    trained = {parameter for player in learner.players.values() for parameter in player}
+    cost: dict[str, float] = {
+        "parameters": sum(parameter.numel() for parameter in trained),
+        "acting_parameters": sum(parameter.numel() for parameter in learner.agent.parameters()),
+    }
+    log = EventAccumulator(str(run_dir), {"scalars": 0}).Reload()
+    if checkpoint["script"].startswith("ppo_") and "charts/SPS" in log.Tags()["scalars"]:
+        gaps = np.diff([event.wall_time for event in log.Scalars("charts/SPS")])
+        cost |= {"seconds_per_iteration": float(np.median(gaps))} if len(gaps) else {}
+    return cost
+
+
+def evaluate_run(args: Args, checkpoint: Record) -> None:
+    step, log, results = checkpoint["global_step"], args.run_dir / "evaluations.jsonl", read_results(args.run_dir)
+    if results and results["global_step"] == step:
+        suites, floors, cost = plan(args, results)
+    elif args.random or args.cost:
+        raise RunError(f"--random and --cost need a finished run. Finish {args.run_dir} with --resume.")
+    else:
+        results, floors, cost = None, [], False
+        suites = lacking(args, [record for record in read_records(log) if record["step"] == step])
+    if not (suites or floors or cost):
+        print(f"{args.run_dir} has all these tests at step {step}. --force repeats them.")
+        return
+
+    script = importlib.import_module(checkpoint["script"])
+    tester, settings = tester_of(checkpoint, args)
+    agent = script.load_agent(args.run_dir, "cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+    def play(player: Any, suite: str, episodes: int = args.episodes) -> Record:
+        record = tester.evaluate(player, settings, suite, episodes, derive_seed(checkpoint["seed"], suite, step))
+        return record | {"data_on_offer": data_on_offer(args)} if record["stand_in"] else record
+
+    def save(who: str, record: Record) -> None:
+        if results:
+            write_atomically(args.run_dir / "results.json", json.dumps(results).encode() + b"\n")
+        label = record["suite"] + " (stand-in)" * record["stand_in"]
+        print(f"{who}, {label}: return {np.mean(record['returns']):.2f} over {args.episodes} episodes", flush=True)
+
+    settings.eval_suites = (*suites, *floors)
+    if tester.check_suites(settings) != tuple(checkpoint["spaces"]):
+        raise RunError(f"the suites do not have the frame shape and actions of this run, {checkpoint['spaces']}.")
+    for suite in suites:
+        record = play(agent, suite)
+        line = json.dumps({"step": step, **record}).encode() + b"\n"
+        write_atomically(log, (log.read_bytes() if log.exists() else b"") + line)
+        if results:
+            results["eval"][suite] = record["returns"]
+            results["successes"] |= {suite: record["successes"]} if "successes" in record else {}
+            results["data"]["eval"][suite] = {key: record[key] for key in record.keys() - {"returns", "successes"}}
+        save(f"Step {step}", record)
+    if not results:
+        return
+    for suite in floors:
+        player = RandomAgent(checkpoint["spaces"][1], checkpoint["script"].startswith("ppo_"), checkpoint["seed"])
+        record = results.setdefault("random", {})[suite] = play(player, suite)
+        save("Random policy", record)
+    if cost:
+        play(agent, args.suites[0], 1)  # the first episode pays for loading kernels
+        start = time.perf_counter()
+        record = play(agent, args.suites[0])
+        seconds = time.perf_counter() - start
+        times = {"episodes": args.episodes, "seconds_per_test": seconds, "seconds_per_episode": seconds / args.episodes}
+        results["cost"] = static_cost(script, checkpoint, args.run_dir) | times
+        save(f"In {seconds:.2f} s", record)
+
+
+def open_checkpoint(run_dir: Path) -> Record:
+    """The checkpoint of whichever script wrote the run."""
+    checkpoint = load_tensors(path := run_dir / "checkpoint.pt")
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT or checkpoint["script"] not in SCRIPTS:
+        raise RunError(f"{path} is not a checkpoint of format {FORMAT}. Open it with the release that wrote it.")
+    return checkpoint
+
+
+def run_errors() -> tuple[type[Exception], ...]:
+    """Each script that has been imported has a RunError of its own."""
+    return OSError, *(sys.modules[name].RunError for name in SCRIPTS if name in sys.modules)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv)
+    try:
+        if args.episodes < 1 or not args.suites:
+            raise RunError("give at least one of --suites, and at least 1 as --episodes.")
+        if args.data_dir and not args.data_dir.is_dir():
+            raise RunError(f"--data-dir {args.data_dir} is not a folder.")
+        if not (args.run_dir / "checkpoint.pt").is_file():
+            raise RunError(f"there is no checkpoint in {args.run_dir}. Give the folder of a run as --run-dir.")
+        with (args.run_dir / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RunError(f"another process is using {args.run_dir}. Stop it, or wait for it.") from None
+            evaluate_run(args, open_checkpoint(args.run_dir))
+    except run_errors() as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

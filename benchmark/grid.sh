@@ -1,0 +1,208 @@
+# shellcheck shell=bash
+# What every grid shares. A grid sources this file, sets the variables below, names its methods
+# with `method`, and ends with `run_grid`. docs/reproducing.md has an example.
+set -eo pipefail
+
+family=             # the folder of its runs; in a family, one method name means one set of flags
+tasks=()            # values of --env-id
+suites=()           # where each finished run is tested
+curve_suites=()     # where it is also tested during training
+seeds=3             # seeds 1 to N
+steps=500000        # agent steps
+episodes=100        # per suite and run, at the end
+flags=()            # for every training command
+evaluate_flags=()   # for every benchmark.evaluate command
+floor=true          # also measure a random policy on each task
+workers=            # runs at once; by default the launcher decides
+
+usage() {
+    sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
+    cat <<END
+
+usage: $0 [options] [-- flags for every training command]
+
+  --dry-run          print the commands, one a line, and run nothing
+  --smoke            a tiny but real run, through to the table, in folders of its own
+  --report-only      rebuild the report from the runs that are there
+  --tasks NAME...    these tasks instead
+  --suites NAME...   these suites instead
+  --methods NAME...  only these methods
+  --seeds N          seeds 1 to N instead
+  --steps N          agent steps instead
+  --episodes N       test episodes instead
+  --data-dir DIR     holds DAVIS/, video_easy/, video_hard/, places/ and drawerworld/
+  --runs-dir DIR     where runs are kept (runs/grids in the checkout)
+  --out DIR          where the report goes (reports/$(basename "$0" .sh) in the checkout)
+  --workers N        runs at once
+  --slurm            submit a job array; --slurm-partition, --slurm-minutes and the other
+                     --slurm-* options are listed by python -m benchmark.launch --help
+
+PYTHON names the interpreter (python).
+END
+}
+
+fail() {
+    echo "error: $*" >&2
+    exit 2
+}
+
+absolute() {
+    case $1 in
+        /*) echo "$1" ;;
+        \~ | \~/*) echo "$HOME${1:1}" ;;
+        *) echo "$PWD/$1" ;;
+    esac
+}
+
+mode=run smoke=false python=${PYTHON:-python} runs_dir='' out='' data_dir=''
+[[ $python != */* ]] || python=$(absolute "$python")
+given_tasks=() given_suites=() given_methods=() given_seeds='' given_steps='' given_episodes='' given_workers=''
+launch_flags=() extra_flags=() method_names=() method_commands=()
+[[ $* != *$'\n'* ]] || fail "an argument holds a line break, but each command must fit on one line."
+while (($#)); do
+    option=$1 values=()
+    shift
+    [[ $option != -- ]] || { extra_flags=("$@") && break; }
+    [[ $option != --*=* ]] || values=("${option#*=}") option=${option%%=*}
+    while (($#)) && [[ $1 != --* ]]; do values+=("$1") && shift; done
+    case $option:${#values[@]} in
+        -h:* | --help:*) usage && exit ;;
+        --dry-run:0) mode=dry ;;
+        --report-only:0) mode=report ;;
+        --smoke:0) smoke=true ;;
+        --tasks:[1-9]*) given_tasks=("${values[@]}") ;;
+        --suites:[1-9]*) given_suites=("${values[@]}") ;;
+        --methods:[1-9]*) given_methods=("${values[@]}") ;;
+        --seeds:1 | --steps:1 | --episodes:1 | --workers:1)
+            [[ ${values[0]} =~ ^[1-9][0-9_]*$ ]] || fail "$option needs a whole number above 0, not '${values[0]}'."
+            printf -v "given_${option#--}" %s "${values[0]//_/}"
+            ;;
+        --data-dir:1) data_dir=$(absolute "${values[0]}") ;;
+        --runs-dir:1) runs_dir=$(absolute "${values[0]}") ;;
+        --out:1) out=$(absolute "${values[0]}") ;;
+        --slurm:0 | --slurm-*) launch_flags+=("$option" "${values[@]}") ;;
+        *) fail "cannot read '$option${values[*]:+ ${values[*]}}'. See --help; flags for the scripts go after --." ;;
+    esac
+done
+[[ -z $data_dir || -d $data_dir ]] || fail "--data-dir $data_dir is not a folder."
+textures=${data_dir:+$data_dir/drawerworld}
+[[ -z $data_dir || $(ls "$data_dir") != drawerworld ]] || data_dir='' # nothing in it is for the scripts
+
+# size FULL SMOKE: a value that must shrink in a smoke run.
+size() {
+    if $smoke; then echo "$2"; else echo "$1"; fi
+}
+
+# full_name TASK [SUITE]: what the scripts call a task, or a suite of it. A grid may redefine it.
+full_name() {
+    echo "${2:-$1}"
+}
+
+# Prints its arguments as one line of shell.
+line() {
+    local word words=() quote="'\\''"
+    for word; do
+        [[ $word =~ ^[A-Za-z0-9_./:=,+@-]+$ ]] || word="'${word//\'/$quote}'"
+        words+=("$word")
+    done
+    printf '%s\n' "${words[*]}"
+}
+
+# method NAME SCRIPT [FLAG...]: one column of the table.
+method() {
+    method_names+=("$1")
+    method_commands+=("$(line "${@:2}")")
+}
+
+# The flags that make a smoke run of this command tiny.
+smoke_flags() {
+    case $1 in
+        ppo_*) echo --num-envs 4 --num-steps 8 --num-minibatches 2 --update-epochs 1 ;;
+        *) echo --image-size 24 --num-convs 2 --hidden-dim 32 --batch-size 8 --learning-starts 10 \
+            --buffer-size 100 --episode-length "${smoke_episode_length:-40}" --fast-render ;;
+    esac
+    case $1 in
+        *"--algo vai"*) echo --keypoint-updates 2 --mask-updates 2 --vai-frames 24 --vai-batch-size 4 ;;
+        *"--algo soda"*) echo --aux-batch-size 8 ;;
+        *"--algo pad"*) echo --adapt-batch-size 4 ;;
+    esac
+    echo --eval-every $((steps / 2)) --no-compile
+}
+
+# Lays the command line over the grid's own settings.
+settle() {
+    if $smoke; then
+        tasks=("${tasks[0]}") seeds=1 episodes=2 steps=24
+        [[ ${method_commands[0]} != ppo_* ]] || steps=128
+    fi
+    ((${#given_tasks[@]} == 0)) || tasks=("${given_tasks[@]}")
+    ((${#given_suites[@]} == 0)) || suites=("${given_suites[@]}")
+    seeds=${given_seeds:-$seeds} steps=${given_steps:-$steps} episodes=${given_episodes:-$episodes}
+    workers=${given_workers:-$workers}
+    runs_dir=${runs_dir:-runs/grids}
+    runs_dir=${runs_dir%/}/$(size "" smoke/)$family
+    out=${out:-reports/$(size "" smoke/)$(basename "$0" .sh)}
+    ((${#given_methods[@]})) || given_methods=("${method_names[@]}")
+    local name
+    for name in "${given_methods[@]}"; do
+        command_of "$name" >/dev/null || fail "no method '$name' in this grid. It has: ${method_names[*]}."
+    done
+}
+
+command_of() {
+    local i
+    for i in "${!method_names[@]}"; do
+        [[ ${method_names[i]} != "$1" ]] || { echo "${method_commands[i]}" && return; }
+    done
+    return 1
+}
+
+# Two commands for each run: one trains it, and one tests it on whichever suites it still lacks.
+commands() {
+    local task name seed suite env_id script train dir tested watched data random
+    for task in "${tasks[@]}"; do
+        env_id=$(full_name "$task") tested=() watched=() random=()
+        for suite in "${suites[@]}"; do tested+=("$(full_name "$task" "$suite")"); done
+        for suite in "${curve_suites[@]}"; do watched+=("$(full_name "$task" "$suite")"); done
+        if $floor; then random=(--random); fi
+        for name in "${given_methods[@]}"; do
+            script=$(command_of "$name") data=()
+            [[ -z $data_dir || $script == ppo_* ]] || data=(--data-dir "$data_dir")
+            train="$(line "$python") $script $(line "${flags[@]}" --env-id "$env_id" --exp-name "$name" \
+                --total-timesteps "$steps" --eval-episodes "$episodes" --eval-suites "${watched[@]}" "${data[@]}")"
+            if $smoke; then train+=" $(smoke_flags "$script" | xargs)"; fi
+            for ((seed = 1; seed <= seeds; seed++)); do
+                dir=$runs_dir/${task//[\/:]/_}__${name}__$seed
+                printf '%s ' "$train" && line --seed "$seed" --run-dir "$dir" "${extra_flags[@]}"
+                line "$python" -m benchmark.evaluate --run-dir "$dir" --suites "${tested[@]}" \
+                    --episodes "$episodes" "${data[@]}" "${evaluate_flags[@]}" "${random[@]}"
+                random=()
+            done
+        done
+    done
+}
+
+# run_grid [FLAG...]: trains, tests and reports. The flags go to benchmark.report.
+run_grid() {
+    settle
+    cd "$(dirname "${BASH_SOURCE[0]}")/.."
+    local status=0 report=("$python" -m benchmark.report "$runs_dir" --out "$out" --methods "${given_methods[@]}")
+    report+=(--tasks "${tasks[@]}" --suites "${suites[@]}" --seeds "$seeds" "$@")
+    if $smoke; then
+        report+=(--note "A smoke run with tiny settings: its numbers mean nothing.")
+    elif ((${#extra_flags[@]})); then
+        report+=(--note "Trained with extra flags: ${extra_flags[*]}")
+    fi
+    if [[ -d $textures && $(full_name "${tasks[0]}") == *drawerworld* ]]; then
+        export DRAWERWORLD_TEXTURES=$textures
+        [[ $mode != dry ]] || line export "DRAWERWORLD_TEXTURES=$DRAWERWORLD_TEXTURES"
+    fi
+    [[ $mode != dry ]] || { commands && line "${report[@]}" && return; }
+    command -v "$python" >/dev/null || fail "cannot find $python. Activate the project's environment, or set PYTHON."
+    if [[ $mode == run ]]; then
+        "$python" -m benchmark.launch ${workers:+--workers "$workers"} "${launch_flags[@]}" < <(commands) || status=$?
+        ((status == 0 || status == 3)) || return "$status" # 3: some runs failed, and the others still make a table
+    fi
+    "${report[@]}"
+    return "$status"
+}

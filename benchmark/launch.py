@@ -1,0 +1,296 @@
+"""Runs the commands of a grid, on this machine or as a Slurm job array.
+
+    benchmark/sar_table1.sh --dry-run | grep -e --run-dir | python -m benchmark.launch --workers 4
+
+It reads one command a line: a training script, or benchmark.evaluate. Those with the same --run-dir
+form one job and run in order. What is finished is skipped, and what is not is resumed.
+"""
+
+import functools
+import importlib
+import os
+import queue
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import submitit
+import torch
+import tyro
+
+from benchmark import evaluate
+from benchmark.evaluate import SCRIPTS, RunError, run_errors
+from benchmark.runs import INCIDENTAL
+
+SOME_FAILED = 3  # the exit status when the launcher did its work but a run did not
+
+
+@dataclass
+class Args:
+    """Run the commands on standard input, skipping finished runs and resuming the others."""
+
+    workers: int | None = None
+    """jobs at once; by default one per GPU, one without a GPU, and 256 on Slurm"""
+    slurm: bool = False
+    """submit a job array and wait for it"""
+    slurm_partition: str | None = None
+    """the partition; by default the cluster's own"""
+    slurm_minutes: int = 1440
+    """the time limit, at which a job saves its run and is queued again"""
+    slurm_gpus: int = 1
+    """GPUs for each job"""
+    slurm_cpus: int = 8
+    """CPU cores for each job"""
+    slurm_mem_gb: int = 32
+    """memory for each job"""
+    slurm_options: tuple[str, ...] = ()
+    """more sbatch options, like account=lab qos=low"""
+
+
+@dataclass
+class Job:
+    """The commands of one run folder, each with the settings that it parses to."""
+
+    run_dir: Path
+    commands: list[tuple[list[str], Any]] = field(default_factory=list)
+    process: subprocess.Popen[bytes] | None = None
+    stopped: bool = False
+
+    @property
+    def log(self) -> Path:
+        return self.run_dir.with_name(f"{self.run_dir.name}.log")
+
+    def remaining(self) -> Iterator[list[str]]:
+        """The commands that still have work to do, each judged by the run folder when its turn comes."""
+        for command, settings in self.commands:
+            results = evaluate.read_results(self.run_dir)
+            if isinstance(settings, evaluate.Args):
+                if not results or any(evaluate.plan(settings, results)):
+                    yield command
+                continue
+            started = (self.run_dir / "checkpoint.pt").exists()
+            if stored := results or (started and evaluate.open_checkpoint(self.run_dir)):
+                check_same(stored, Path(command[0]).stem, asdict(settings))
+            if not results or results["global_step"] < settings.total_timesteps:
+                yield command + ["--resume"] * started
+
+    def __call__(self, environment: dict[str, str]) -> None:
+        """Runs what remains, up to the first failure, with all output in `log`."""
+        self.run_dir.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("a") as log:
+            for command in self.remaining():
+                print("$ python", shlex.join(command), file=log, flush=True)
+                self.process = subprocess.Popen(
+                    [sys.executable, *command], stdout=log, stderr=log, env=os.environ | environment
+                )
+                if self.stopped:  # `stop` came before there was a process
+                    self.process.terminate()
+                if status := self.process.wait():
+                    if status < 0:
+                        print(f"\nkilled by signal {-status}", file=log)
+                    return
+                if command[0] != "-m" and (self.run_dir / "replay").exists():
+                    shutil.rmtree(self.run_dir / "replay")
+
+    def stop(self) -> None:
+        """Asks the running script to save a checkpoint and leave."""
+        self.stopped = True
+        if self.process:
+            self.process.terminate()
+
+    def failure(self) -> str | None:
+        """Why the job is not done, if it is not."""
+        try:
+            if not any(self.remaining()):
+                return None
+            lines = self.log.read_text(errors="replace").strip().splitlines() if self.log.exists() else []
+            return f"{lines[-1].strip()} (see {self.log})" if lines else "it never started"
+        except run_errors() as error:
+            return str(error)
+
+
+@dataclass
+class SlurmJob:
+    """A job under submitit, which calls `checkpoint` shortly before the time limit and then requeues it."""
+
+    job: Job
+
+    def __call__(self) -> None:
+        # Slurm warns every process of the job. A script inherits this mask, and is stopped by `checkpoint`.
+        mask = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGUSR2])
+        with ThreadPoolExecutor(1, initializer=mask) as pool:
+            pool.submit(self.job, thread_limits(int(os.environ["SLURM_CPUS_PER_TASK"]))).result()
+        if failure := self.job.failure():
+            sys.exit(failure)
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        self.job.stop()
+        if self.job.process:
+            self.job.process.wait()
+        return submitit.helpers.DelayedSubmission(SlurmJob(Job(self.job.run_dir, self.job.commands)))
+
+
+def check_same(stored: dict[str, Any], script: str, wanted: dict[str, Any]) -> None:
+    """A folder's run may be extended, but never taken for a run with other settings."""
+    had = stored["args"] | {"script": stored["script"]}
+    had["total_timesteps"] = max(had["total_timesteps"], wanted["total_timesteps"])
+    for name, value in ({"script": script} | wanted).items():
+        if name not in INCIDENTAL and had.get(name, value) != value:
+            raise RunError(f"the run there has {name} {had[name]}, not {value}. Choose another --runs-dir.")
+
+
+def words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise RunError(error) from error
+
+
+def read_jobs(lines: Iterable[str]) -> list[Job]:
+    """Parses every command with its own program, so that a wrong flag stops the grid before it starts."""
+    jobs: dict[Path, Job] = {}
+    for line in filter(str.strip, lines):
+        try:
+            command = words(line)[1:]
+            if command[:2] == ["-m", "benchmark.evaluate"]:
+                settings: Any = tyro.cli(evaluate.Args, args=command[2:], prog="benchmark.evaluate")
+                if settings.force:
+                    raise RunError("a job with --force would never be done. Run that command by itself.")
+            elif command and Path(command[0]).stem in SCRIPTS and "--run-dir" in line:
+                settings = importlib.import_module(Path(command[0]).stem).parse_args(command[1:])
+            else:
+                raise RunError("expected `python SCRIPT.py` or `python -m benchmark.evaluate`, with --run-dir.")
+        except run_errors() as error:
+            raise RunError(f"{error}\nin: {line.strip()}") from error
+        run_dir = Path(settings.run_dir).absolute()
+        job = jobs.setdefault(run_dir, Job(run_dir))
+        if (command, settings) not in job.commands:
+            job.commands.append((command, settings))
+    return list(jobs.values())
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    """For PyTorch and Mesa's software renderer, unless the user has set them."""
+    return {name: os.environ.get(name, str(threads)) for name in ("OMP_NUM_THREADS", "LP_NUM_THREADS")}
+
+
+def worker_environments(workers: int | None, gpus: Sequence[str], cores: int) -> list[dict[str, str]]:
+    """Deals the GPUs out in turn and shares the cores. More than 8 threads do not help a run on a GPU."""
+    workers = workers or len(gpus) or 1
+    limits = thread_limits(max(1, min(cores // workers, 8 if gpus else cores)))
+    return [limits | ({"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {}) for i in range(workers)]
+
+
+def run_locally(jobs: Sequence[Job], args: Args) -> None:
+    count = torch.cuda.device_count()
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    free = queue.SimpleQueue[dict[str, str]]()
+    for environment in worker_environments(min(args.workers or count, len(jobs)), gpus, cores):
+        free.put(environment)
+
+    def work(job: Job) -> Job:
+        environment = free.get()
+        try:
+            print(f"started {job.run_dir.name}; its output goes to {job.log}", flush=True)
+            job(environment)
+        finally:
+            free.put(environment)
+        return job
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        futures = {pool.submit(work, job): job for job in jobs}
+        try:
+            for number, future in enumerate(as_completed(futures), 1):
+                problem = future.exception() or futures[future].failure()
+                outcome = f"failed: {problem}" if problem else "finished"
+                print(f"[{number}/{len(jobs)}] {futures[future].run_dir.name} {outcome}", flush=True)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for job in jobs:
+                job.stop()
+
+
+def run_on_slurm(jobs: Sequence[Job], args: Args) -> None:
+    if not shutil.which("sbatch"):
+        raise RunError("--slurm needs sbatch, which is not on the PATH. Run this on the cluster's login node.")
+    executor = submitit.SlurmExecutor(jobs[0].run_dir.parent / "slurm", max_num_timeout=1000)
+    options = (option.partition("=") for option in args.slurm_options)
+    executor.update_parameters(
+        job_name="sar-ear",
+        partition=args.slurm_partition,
+        time=args.slurm_minutes,
+        gpus_per_node=args.slurm_gpus or None,
+        cpus_per_task=args.slurm_cpus,
+        mem=f"{args.slurm_mem_gb}G",
+        array_parallelism=args.workers or 256,
+        additional_parameters={"requeue": True} | {name: value or True for name, _, value in options},
+    )
+    try:
+        array = executor.submit_array([SlurmJob(job) for job in jobs])[0].job_id.split("_")[0]
+    except submitit.core.utils.FailedJobError as error:
+        raise RunError("sbatch refused the jobs, for the reason above. Check the --slurm-* options.") from error
+    print(f"Slurm job {array}. Ctrl-C cancels it; closing the terminal does not.", flush=True)
+    try:
+        # squeue, because submitit's own wait needs Slurm's accounting to notice a job that was killed.
+        while True:
+            listed = subprocess.run(["squeue", "--noheader", "--jobs", array], capture_output=True, text=True)
+            if not listed.stdout and (listed.returncode == 0 or "Invalid job id" in listed.stderr):
+                return
+            time.sleep(15)
+    except KeyboardInterrupt:
+        subprocess.run(["scancel", array])
+        raise
+
+
+def launch(lines: Iterable[str], args: Args) -> dict[Path, str]:
+    """Runs whatever remains of the commands. Returns the reason for each run that is still not done."""
+    # Parsing a task's name imports MuJoCo, and a cluster's login node may have no OpenGL.
+    with mock.patch.dict(os.environ, {"MUJOCO_GL": "off"} if args.slurm else {}):
+        jobs, todo, failures = read_jobs(lines), [], {}
+    if not jobs:
+        raise RunError("there is no command on standard input. Run a grid, like benchmark/sar_table1.sh.")
+    for job in jobs:
+        try:
+            todo += [job] * any(job.remaining())
+        except run_errors() as error:
+            failures[job.run_dir] = str(error)
+    done = len(jobs) - len(todo) - len(failures)
+    print(f"{len(jobs)} runs: {done} done, {len(todo)} to run, {len(failures)} unusable", flush=True)
+    if todo:
+        (run_on_slurm if args.slurm else run_locally)(todo, args)
+    return failures | {job.run_dir: failure for job in todo if (failure := job.failure())}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if min(args.slurm_minutes - 2, args.slurm_cpus, args.slurm_mem_gb, args.slurm_gpus + 1) < 1:
+            raise RunError("a Slurm job needs at least 3 minutes, 1 core, 1 GB and 0 GPUs.")
+        if args.workers is not None and args.workers < 1:
+            raise RunError("--workers must be at least 1.")
+        if not args.slurm and args != Args(workers=args.workers):
+            raise RunError("the --slurm-* options need --slurm.")
+        failures = launch(sys.stdin, args)
+    except run_errors() as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from the checkpoints.", file=sys.stderr)
+        sys.exit(130)
+    for run_dir, failure in failures.items():
+        print(f"failed: {run_dir}: {failure}", file=sys.stderr)
+    sys.exit(SOME_FAILED if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

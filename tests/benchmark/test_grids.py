@@ -1,0 +1,168 @@
+import csv
+import json
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tyro
+
+from benchmark import launch, report, tables
+from benchmark.runs import INCIDENTAL, WARM_UP
+
+ROOT = Path(__file__).parents[2]
+GRIDS = sorted(path.stem for path in (ROOT / "benchmark").glob("*.sh") if path.stem != "grid")
+# Runs, seeds and steps, from the papers.
+SIZES = {
+    "sar_table1": (8 * 8 * 3, 3, 100_000_000),
+    "sar_table2": (5 * 4 * 3, 3, 500_000),
+    "sar_table4": (7 * 3, 3, 100_000_000),
+    "sar_table_s3": (3 * 8 * 3, 3, 50_000_000),
+    "sar_table_s4": (2 * 4 * 3, 3, 500_000),
+    "sar_fig_s5": (5 * 4 * 3, 3, 500_000),
+    "ear_table2": (7 * 8 * 10, 10, 500_000),
+    "ear_table3": (7 * 8 * 10, 10, 500_000),
+    "ear_table4": (4 * 2 * 10, 10, 500_000),
+    "ear_table5": (9 * 5 * 5, 5, 500_000),
+    "ear_table6": (2 * 5 * 5, 5, 500_000),
+    "ear_fig5": (7 * 8 * 10, 10, 500_000),
+}
+
+
+def grid(name, *flags, cwd=ROOT, **environment):
+    environment = os.environ | {"PYTHON": sys.executable} | environment
+    command = [ROOT / "benchmark" / f"{name}.sh", *flags]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment)
+
+
+@cache
+def dry_run(name, *flags):
+    done = grid(name, "--dry-run", *flags)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+@cache
+def commands_of(line):
+    """Grids share many commands, and each is parsed once."""
+    (job,) = launch.read_jobs([line])
+    return job.run_dir, job.commands
+
+
+def jobs_of(name, *flags):
+    jobs = {}
+    for run_dir, commands in map(commands_of, dry_run(name, *flags)[:-1]):
+        jobs.setdefault(run_dir, launch.Job(run_dir)).commands.extend(commands)
+    return list(jobs.values())
+
+
+def learning_settings(job):
+    command, settings = job.commands[0]
+    return command[0], {name: value for name, value in asdict(settings).items() if name not in INCIDENTAL}
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_every_command_parses_and_the_grid_covers_its_table(name):
+    jobs = jobs_of(name)
+    assert {len(job.commands) for job in jobs} == {2}
+    args = tyro.cli(report.Args, args=shlex.split(dry_run(name)[-1])[3:])
+    assert len(jobs) == len(args.methods) * len(args.tasks) * args.seeds
+    assert len({str(learning_settings(job)) for job in jobs}) == len(jobs)
+    if name in SIZES:
+        assert (len(jobs), args.seeds, *{job.commands[0][1].total_timesteps for job in jobs}) == SIZES[name]
+    if args.paper:
+        paper = tables.PAPERS[name]
+        assert {method.removesuffix(WARM_UP) for method in paper["methods"].split()} <= set(args.methods)
+        rows = {f"{task} {suite}" for task in args.tasks for suite in args.suites}
+        assert set(paper["rows"]) <= set(tables.COSTS) if args.costs else set(paper["rows"]) == rows
+    assert len(jobs_of(name, "--smoke")) == len(args.methods)
+
+
+@pytest.mark.parametrize("flags", [(), ("--smoke",)])
+def test_grids_that_share_a_folder_agree_on_its_run(flags):
+    settings = {}
+    for name in GRIDS:
+        for job in jobs_of(name, *flags):
+            assert settings.setdefault(job.run_dir, learning_settings(job)) == learning_settings(job), name
+
+
+def test_tables_share_their_runs():
+    folders = {name: {job.run_dir for job in jobs_of(name)} for name in GRIDS}
+    assert folders["ear_table2"] == folders["ear_table3"] == folders["ear_fig5"]
+    assert folders["sar_table2"] == folders["sar_fig_s5"]
+    assert len(folders["sar_table1"] & folders["sar_table4"]) == 3 * 3
+    assert len(folders["ear_table2"] & folders["ear_table5"]) == 2 * 5 * 5
+
+
+def test_the_head_to_head_has_ten_methods_and_one_network():
+    runs = [job.commands[0][1] for job in jobs_of("head_to_head")]
+    assert len({run.algo for run in runs}) == 10
+    assert {(run.num_convs, run.feature_dim, run.hidden_dim) for run in runs} == {(11, 100, 1024)}
+
+
+def test_paths_and_extra_flags_reach_the_scripts_as_typed(tmp_path):
+    awkward = "it's $(é) *"
+    (tmp_path / awkward / "places").mkdir(parents=True)
+    (tmp_path / awkward / "drawerworld").mkdir()
+    flags = "--dry-run", "--seeds=1", "--methods", "ear", "--data-dir", awkward, "--runs-dir", f"~/{awkward}/"
+    done = grid("ear_table4", *flags, "--", "--wandb-entity", "a;b", cwd=tmp_path, HOME=str(tmp_path), LC_ALL="C")
+    export, *commands, _ = done.stdout.splitlines()
+    assert shlex.split(export) == ["export", f"DRAWERWORLD_TEXTURES={tmp_path / awkward}/drawerworld"]
+    job = launch.read_jobs(commands)[0]
+    (_, training), (_, testing) = job.commands
+    assert job.run_dir == tmp_path / awkward / "drawerworld" / "DrawerOpen__ear__1"
+    assert Path(training.data_dir) == testing.data_dir == tmp_path / awkward
+    assert training.wandb_entity == "a;b"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seeds", "0"], "whole number"),
+        (["--methods", "sarr"], "no method 'sarr'"),
+        (["--data-dir", "/no/such/folder"], "not a folder"),
+        (["--batch-size", "8"], "go after --"),
+    ],
+)
+def test_bad_options_are_named(flags, message):
+    done = grid("sar_table2", *flags)
+    assert done.returncode == 2 and message in done.stderr and not done.stdout
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_procgen_smoke_run_reaches_the_table(tmp_path):
+    flags = "--runs-dir", tmp_path / "my runs", "--out", tmp_path / "out", "--methods", "sar_after_10m"
+    done = grid("sar_table_s3", "--smoke", *flags)
+    assert done.returncode == 0, done.stderr
+    warm_up, final, floor = read_csv(tmp_path / "out" / "scores.csv")
+    (path,) = tmp_path.rglob("results.json")
+    results = json.loads(path.read_text())
+    assert float(final["mean"]) == sum(results["eval"]["test"]) / 2
+    assert float(floor["mean"]) == sum(results["random"]["test"]["returns"]) / 2
+    assert (warm_up["steps"], final["steps"], final["short"], final["paper"]) == ("64", "128", "True", "30.7 ± 5.3")
+
+
+def test_control_smoke_run_reaches_the_sweep_and_rebuilds_from_results_alone(tmp_path):
+    flags = "--smoke", "--runs-dir", tmp_path / "runs", "--methods", "ear", "--tasks", "Cartpole_Swingup"
+    flags += "--suites", "clean", "dmcgb_distracting:0.1"
+    done = grid("ear_fig5", *flags, "--episodes", "1", "--out", tmp_path / "first")
+    assert done.returncode == 0, done.stderr
+    rows = read_csv(tmp_path / "first" / "scores.csv")
+    assert [row["stand_in"] for row in rows if row["method"] == "ear"] == ["False", "True"]
+    assert {row["task"] for row in rows} == {"cartpole-swingup"}
+    assert (tmp_path / "first" / "sweeps.png").stat().st_size > 0
+    assert not list(tmp_path.rglob("replay"))
+
+    for path in (tmp_path / "runs").rglob("*"):
+        if path.is_file() and path.name != "results.json":
+            path.unlink()
+    assert grid("ear_fig5", *flags, "--report-only", "--out", tmp_path / "second").returncode == 0
+    assert read_csv(tmp_path / "second" / "scores.csv") == rows

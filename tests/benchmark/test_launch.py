@@ -1,0 +1,123 @@
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import ppo_procgen_sar
+from benchmark import launch
+
+ROOT = Path(__file__).parents[2]
+TINY = "--num-envs 2 --num-steps 8 --num-minibatches 1 --update-epochs 1 --eval-episodes 1 --eval-suites test --no-cuda"
+
+
+def command(run_dir, steps=16, flags=""):
+    script, run_dir = shlex.quote(str(ROOT / "ppo_procgen_sar.py")), shlex.quote(str(run_dir))
+    return f"python {script} {TINY} --no-compile --total-timesteps {steps} --run-dir {run_dir} {flags}"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("launch") / "run"
+    ppo_procgen_sar.main(shlex.split(command(run_dir))[2:])
+    return run_dir
+
+
+def test_finished_runs_are_skipped_others_resumed_and_failures_stop_nothing(finished, tmp_path, capsys):
+    done, cut, other, damaged, taken = (tmp_path / name for name in ("done", "cut off", "other", "damaged", "taken"))
+    for folder in (done, cut, other, damaged):
+        shutil.copytree(finished, folder)
+    (cut / "results.json").unlink()
+    (damaged / "results.json").write_text("{")
+    taken.mkdir()
+    (taken / "notes.txt").write_text("mine")
+    lines = [command(taken), command(damaged), command(other, flags="--gamma 0.5"), command(cut, 32), command(done)]
+
+    failures = launch.launch(lines, launch.Args(workers=1))
+
+    assert failures.keys() == {other, damaged, taken}
+    assert "gamma 0.999, not 0.5" in failures[other]
+    assert "damaged" in failures[damaged]
+    assert "is taken" in failures[taken] and (taken / "notes.txt").read_text() == "mine"
+    assert "5 runs: 1 done, 2 to run, 2 unusable" in capsys.readouterr().out
+    assert not (tmp_path / "done.log").exists()
+    assert "from step 16" in (tmp_path / "cut off.log").read_text()
+    assert json.loads((cut / "results.json").read_text())["global_step"] == 32
+
+
+def test_a_longer_grid_extends_a_run_and_a_shorter_one_does_not_claim_it(finished):
+    (longer,), (shorter,) = (launch.read_jobs([command(finished, steps)]) for steps in (32, 8))
+    assert [words[-1] for words in longer.remaining()] == ["--resume"]
+    assert "total_timesteps 16, not 8" in shorter.failure()
+
+
+def test_sigterm_saves_the_running_job_and_starts_no_other(tmp_path):
+    lines = "\n".join(command(tmp_path / name, 10**9) for name in ("first", "second"))
+    launcher = [sys.executable, "-m", "benchmark.launch", "--workers", "1"]
+    with subprocess.Popen(launcher, stdin=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        try:
+            process.stdin.write(lines)
+            process.stdin.close()
+            log = tmp_path / "first.log"
+            while process.poll() is None and not (log.exists() and "Training on" in log.read_text(errors="replace")):
+                time.sleep(0.1)
+        finally:
+            process.terminate()
+    assert process.returncode == 130
+    assert f"Stopped at step {ppo_procgen_sar.read_checkpoint(tmp_path / 'first')['global_step']}" in log.read_text()
+    assert not (tmp_path / "second").exists()
+
+
+def test_a_slurm_job_saves_its_run_at_the_warning_and_hands_on_a_job_that_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    (job,) = launch.read_jobs([command(tmp_path / "run", 10**9)])
+    slurm_job, requeued = launch.SlurmJob(job), []
+
+    def warn_once_it_trains(*_):
+        if job.log.exists() and "Training on" in job.log.read_text(errors="replace"):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            os.kill(job.process.pid, signal.SIGUSR2)  # Slurm warns the script too
+            requeued.append(slurm_job.checkpoint())
+
+    previous = signal.signal(signal.SIGALRM, warn_once_it_trains)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+    try:
+        with pytest.raises(SystemExit, match="Stopped at step"):
+            slurm_job()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert job.process.returncode == 128 + signal.SIGTERM
+    requeued[0].dump(tmp_path / "job.pkl")
+    successor = type(requeued[0]).load(tmp_path / "job.pkl").function.job
+    assert not successor.stopped and next(successor.remaining())[-1] == "--resume"
+
+
+def test_workers_share_the_gpus_and_the_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    shares = launch.worker_environments(4, ["2", "5"], cores=12)
+    assert [(env["CUDA_VISIBLE_DEVICES"], env["OMP_NUM_THREADS"]) for env in shares] == [("2", "3"), ("5", "3")] * 2
+    assert len(launch.worker_environments(None, ["0", "1", "2"], cores=2)) == 3
+    (alone,) = launch.worker_environments(None, [], cores=12)
+    assert alone["OMP_NUM_THREADS"] == "12" and "CUDA_VISIBLE_DEVICES" not in alone
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("python ppo_procgen_sar.py --env-id starpilto --run-dir x", "Did you mean starpilot"),
+        ("python ppo_procgen_sar.py", "with --run-dir"),
+        ("python train.py --run-dir x", "expected `python SCRIPT.py`"),
+        ("python ppo_procgen_sar.py --run-dir 'x", "No closing quotation"),
+    ],
+)
+def test_one_bad_command_stops_the_grid_before_it_starts(line, message, tmp_path):
+    with pytest.raises(launch.RunError, match=message):
+        launch.launch([command(tmp_path / "run"), line], launch.Args())
+    assert not list(tmp_path.iterdir())
