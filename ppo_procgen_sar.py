@@ -985,8 +985,8 @@ class Run:
         if args.track:
             import wandb
 
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.dir.name}
-            wandb.init(**names, config=asdict(args), sync_tensorboard=True)
+            project, entity = args.wandb_project_name, args.wandb_entity
+            wandb.init(project=project, entity=entity, name=self.dir.name, config=asdict(args), sync_tensorboard=True)
         self.restore() if args.resume else self.save()
         tqdm.write(f"{args.algo} on {self.learner.device} in {self.learner.dtype}, from step {self.step}: {args}")
         self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if args.resume else None)

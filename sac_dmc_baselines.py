@@ -146,7 +146,7 @@ class Args:
     episode_length: int = 1000
     """control steps in an episode; 0, the default on a Gymnasium id, keeps its own limit"""
     fast_render: bool = False
-    """render without shadows, reflections and multisampling, which changes the picture"""
+    """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
     """a folder with any of DAVIS/, video_easy/, video_hard/ and places/; a stand-in replaces the others"""
     eval_suites: tuple[str, ...] = ("clean", "moderate", "hard")
@@ -367,7 +367,7 @@ class Batch(NamedTuple):
 
 def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
     """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
-    return frames.to(dtype, memory_format=torch.channels_last) / 255
+    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
 
 
 def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
@@ -1237,7 +1237,7 @@ class Control(gym.Env):
         self.metadata = {"suite": {"definition": "the task as it is"}}
         self.model.vis.global_.offwidth = self.model.vis.global_.offheight = self.size
         if args.fast_render:
-            self.model.vis.quality.offsamples = self.model.vis.quality.shadowsize = 0
+            self.model.vis.quality.shadowsize = 0
         self.camera_id = 2 if self.domain == "quadruped" else 0
         with needs_opengl():
             from dm_control.mujoco import Camera
@@ -1398,7 +1398,7 @@ def stand_in_video(index: int, size: int, length: int = 50) -> np.ndarray:
     rng, side = np.random.default_rng(index), 2 * size
     layers = [cv2.resize(rng.normal(size=(n, n, 3)), (side, side)) / n**0.3 for n in (2, 6, 16, 48)]
     canvas = (127 + 127 * np.tanh(sum(layers))).astype(np.uint8)
-    corners = np.linspace(*rng.integers(size, size=(2, 2)), length).astype(int)
+    corners = np.linspace(rng.integers(size, size=2), rng.integers(size, size=2), length).astype(int)
     return np.stack([canvas[top : top + size, left : left + size] for top, left in corners])
 
 
@@ -1415,8 +1415,9 @@ class Videos:
             chosen = [clips[folder / clip] for clip in official if folder / clip in clips]
             self.clips = (chosen or list(clips.values()))[:count]
             for clip in self.clips:
-                for path in [clip[0], *itertools.filterfalse(cv2.haveImageReader, map(str, clip[1:]))]:
-                    read_frames(Path(path), size=8)  # a bad file stops the run now, not when it ends
+                for path in clip:
+                    if path == clip[0] or not cv2.haveImageReader(str(path)):
+                        read_frames(path, size=8)  # a bad file stops the run now, not when it ends
         self.count = len(self.clips) or count
         source = f"{self.count} videos from {folder.resolve()}" if folder else f"{count} stand-in videos"
         self.about = {"data": source, "stand_in": folder is None}
@@ -1447,7 +1448,7 @@ class Distracting(Control):
             from distracting_control import background, camera, color, suite_utils
 
         self.period, self.colors = period, self.model.mat_rgba.copy()
-        self.wrappers, self.videos = [], None
+        self.wrappers, self.videos, self.pose = [], None, (np.empty(0), np.empty(0))
         motion = ("static", "dynamic", "dynamic at half speed")[period]
         about = self.metadata["suite"] = {"definition": f"Distracting Control ({kinds}) at {intensity:g}, {motion}"}
         if "camera" in kinds and intensity:
@@ -1601,9 +1602,9 @@ def make_control(args: Args, suite: str) -> Control:
         case "dmcgb_distracting", float(intensity):
             return Distracting(args, intensity, dmcgb_videos(intensity), period=2)
     raise RunError(
-        f"unknown suite {suite!r}. Use clean, moderate, hard, color_easy, color_hard, color_fixed, video_easy, video_hard,"
-        " a Gymnasium id, or distracting, distracting_static, dmcgb_distracting, camera, color or background with an"
-        " intensity, as in distracting:0.2."
+        f"unknown suite {suite!r}. Use clean, moderate, hard, color_easy, color_hard, color_fixed, video_easy,"
+        " video_hard, a Gymnasium id, or distracting, distracting_static, dmcgb_distracting, camera, color or"
+        " background with an intensity, as in distracting:0.2."
     )
 
 
@@ -1765,8 +1766,8 @@ class Run:
         if args.track:
             import wandb
 
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.dir.name}
-            wandb.init(**names, config=asdict(args), sync_tensorboard=True)
+            project, entity = args.wandb_project_name, args.wandb_entity
+            wandb.init(project=project, entity=entity, name=self.dir.name, config=asdict(args), sync_tensorboard=True)
         self.restore() if args.resume else self.save()
         tqdm.write(f"{args.algo} on {self.learner.device} in {self.learner.dtype}, from step {self.step}: {args}")
         self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if args.resume else None)

@@ -1,0 +1,131 @@
+"""Chunks, bfloat16, single passes and compilation compute what the plain code does."""
+
+import pytest
+import torch
+from helpers import SCRIPTS, OneBatch, batch_for, close, flat, gradients, is_ppo, small, update
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmark import plain, speed
+
+PPO_SAR, PPO_BASELINES, SAC_SAR, SAC_EAR, SAC_BASELINES = SCRIPTS
+CASES = [(script, {}) for script in (PPO_SAR, SAC_SAR, SAC_EAR)]
+CASES += [(script, {"algo": algo}) for script in (PPO_BASELINES, SAC_BASELINES) for algo in script.ALGORITHMS]
+every_algorithm = pytest.mark.parametrize("script, settings", CASES, ids=lambda x: getattr(x, "SCRIPT", str(x)))
+FROZEN = {"learning_rate": 1e-20}  # Adam's first moment then records the gradient at fixed weights
+
+
+def moments(learner, name):
+    return flat(learner.optimizers[name].state[parameter]["exp_avg"] for parameter in learner.players[name])
+
+
+def objectives(script, learner):
+    """All that a learner passes to its compiled function."""
+    batch = batch_for(script, learner)
+    if is_ppo(script):
+        return [(learner.losses, batch)]
+    pairs = batch.frames[:, :2]
+    others = {"soda_losses": batch.obs, "keypoint_losses": pairs, "mask_losses": pairs}
+    calls = [(getattr(learner, name), inputs) for name, inputs in others.items() if hasattr(learner, name)]
+    return [(learner.losses, batch, True), *calls]
+
+
+def test_chunked_single_pass_sar_equals_the_plain_one():
+    fast = small(PPO_SAR, **FROZEN, mix_styles=False, chunk_size=5, num_minibatches=1, update_epochs=1)
+    slow = plain.PlainSAR(fast.args, (16, 16, 3), 5)
+    slow.load_state_dict(fast.state_dict())
+    logs = [update(PPO_SAR, learner, batch_for(PPO_SAR, learner, 16)) for learner in (fast, slow)]
+    assert close(logs[0]["divergence"], logs[1]["divergence"])
+    assert all(close(moments(fast, name), moments(slow, name)) for name in fast.players)
+
+
+@pytest.mark.parametrize(
+    "script, settings",
+    [
+        (SAC_BASELINES, {}),
+        (SAC_SAR, {"mix_styles": False}),
+        (SAC_EAR, {"aug_strength": 0.0, "factorize": False, "sep_coef": 0.0, "recon_coef": 0.0}),
+    ],
+)
+def test_single_pass_sac_equals_the_plain_one(script, settings, monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)  # the two draw their noise in another order
+    fast, slow = (small(script, **FROZEN, **settings, augmentation="none") for _ in range(2))
+    update(script, fast, batch_for(script, fast))
+    plain.plain_sac_update(plain.make_plain(slow), OneBatch(batch_for(script, slow)))
+    assert all(close(moments(fast, name), moments(slow, name)) for name in fast.players)
+
+
+def test_fused_adam_on_channels_last_weights_takes_plain_adams_step():
+    fast, slow = small(SAC_EAR), plain.make_plain(small(SAC_EAR))
+    before, grads = flat(fast.parameters()), [torch.randn(parameter.shape) for parameter in fast.players["critic"]]
+    fast.descend({"critic": grads})
+    slow.descend({"critic": grads})
+    assert close(flat(fast.parameters()) - before, flat(slow.parameters()) - before)
+
+
+@pytest.mark.parametrize(
+    "script, settings", [(PPO_SAR, {}), (SAC_SAR, {}), (SAC_EAR, {"aug_strength": 0.0, "dropout": 0.0})]
+)
+def test_bfloat16_points_the_way_that_float32_does(script, settings):
+    learner = small(script, **settings)
+    _, *inputs = objectives(script, learner)[0]
+    exact, exact_logs = gradients(learner, *inputs)
+    learner.dtype = torch.bfloat16
+    rough, logs = gradients(learner, *inputs)
+    assert all(value.dtype == torch.float32 for value in logs.values())
+    assert all(torch.cosine_similarity(rough[name], exact[name], dim=0) > 0.95 for name in exact)
+    assert close(flat(logs.values()), flat(exact_logs.values()), 0.05) and not close(
+        *map(flat, (rough.values(), exact.values())), 1e-6
+    )
+
+
+class NoHostReads(TorchDispatchMode):
+    """Refuses the operations that make CUDA wait for the host: value reads, data-dependent shapes, uploads."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        masks = function is torch.ops.aten.index.Tensor and any(
+            x is not None and x.dtype == torch.bool for x in args[1]
+        )
+        dynamic = torch.Tag.dynamic_output_shape in function.tags and function is not torch.ops.aten.index.Tensor
+        assert not (masks or dynamic or torch.Tag.data_dependent_output in function.tags), function
+        assert function is not torch.ops.aten.lift_fresh.default or args[0].ndim == 0, "a tensor made on the host"
+        return function(*args, **kwargs or {})
+
+
+@every_algorithm
+def test_an_update_is_one_static_graph_that_never_waits_for_the_host(script, settings):
+    learner = small(script, **settings)
+    learner.arm = "color_jitter"
+    torch._dynamo.reset()
+    graph = torch.compile(learner.gradients, backend="eager", fullgraph=True, dynamic=False)
+    for call in objectives(script, learner):
+        torch.manual_seed(0)
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            traced = graph(*call)[0]
+        torch.manual_seed(0)
+        with NoHostReads():
+            eager = learner.gradients(*call)[0]
+        assert all(close(flat(traced[name]), flat(eager[name])) for name in eager)
+
+
+def test_the_check_for_host_reads_can_fail():
+    for read in (lambda x: x.sum().item(), lambda x: x[x > 0], torch.nonzero):
+        with pytest.raises(AssertionError), NoHostReads():
+            read(torch.ones(2))
+
+
+@pytest.mark.parametrize("script", [PPO_SAR, SAC_SAR], ids=lambda script: script.SCRIPT)
+def test_the_compiled_update_equals_the_eager_one(script, monkeypatch):
+    monkeypatch.setattr(torch._inductor.config, "fallback_random", True)
+    sizes = {"num_minibatches": 1, "update_epochs": 2} if is_ppo(script) else {"policy_frequency": 1}
+    torch._dynamo.reset()
+    eager, compiled = (small(script, **FROZEN, **sizes, compile=flag) for flag in (False, True))
+    for learner in eager, compiled:
+        update(script, learner, batch_for(script, learner))
+    assert all(close(moments(compiled, name), moments(eager, name), 0.01) for name in eager.players)
+
+
+@pytest.mark.parametrize("family, size", [("procgen", 64), ("control", 2)])
+def test_the_speed_benchmark_reports_every_row_it_is_asked_for(family, size, capsys):
+    speed.main(speed.Args(family, only=("sar", "plain sar"), rounds=1, updates=1, batch_size=size))
+    rows = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert rows == ["ppo" if family == "procgen" else "sac", "sar", "plain sar"]

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TINY_CONTROL, batch_for, close, count, flat, gradient_of, gradients, small, train, update
+
+import sac_dmc_baselines as baselines
+import sac_dmc_ear as ear
+
+NOTHING = {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
+
+
+def test_size_is_table_1():
+    agent = ear.Agent(ear.make_args(), (9, 100, 100), 1), ear.FactorizingAgent(ear.make_args(), (9, 100, 100), 1)
+    assert [round(count(each) / 2**20, 2) for each in agent] == [2.54, 2.55]
+
+
+def cosine(a, b):
+    return (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1))
+
+
+@pytest.mark.parametrize(
+    "coef, term, on",
+    [
+        ("sep_coef", "separation", "eaf"),
+        ("recon_coef", "reconstruction", "eaf"),
+        ("inverse_coef", "inverse_dynamics", "eaf"),
+        *[("ess_coef", "state_shift", on) for on in ("eaf", "base", "esf")],
+    ],
+)
+def test_each_loss_and_its_route_are_equations_1_to_6(coef, term, on):
+    learner = small(ear, **NOTHING | {coef: 30.0}, ess_on=on, dropout=0.0)
+    batch, encoder, project = batch_for(ear, learner), learner.agent.encoder, learner.critic.project
+    grads, logs = gradients(learner, batch, False)
+
+    torch.manual_seed(2)
+    pair, opposite, weak = learner.views(batch.frames)
+    f = encoder.late(encoder.early(pair))
+    eaf_t, eaf_next = encoder.fac(f).split(8)
+    esf_t, esf_next = f[:8] - eaf_t, f[8:] - eaf_next
+    with torch.no_grad():
+        momentum = {"base": learner.target_encoder.late(learner.target_encoder.early(weak))}
+        momentum["eaf"] = learner.target_encoder.fac(momentum["base"])
+        momentum["esf"] = momentum["base"] - momentum["eaf"]
+    if term == "separation":
+        loss = cosine(F.adaptive_avg_pool2d(eaf_t, 1).flatten(1), F.adaptive_avg_pool2d(esf_t, 1).flatten(1)).abs()
+    elif term == "reconstruction":
+        other_t, other_next = encoder.late(encoder.early(opposite)).split(8)
+        loss = (eaf_t + esf_next - other_t) ** 2 + (eaf_next + esf_t - other_next) ** 2
+    elif term == "state_shift":
+        predicted = learner.acp({"eaf": eaf_t, "base": f[:8], "esf": esf_t}[on], batch.action)
+        loss = -cosine(learner.predictor(project(predicted)), learner.target_critic.project(momentum[on]))
+    else:
+        loss = (learner.inverse(torch.cat([project(eaf_t), project(eaf_next)], 1)) - batch.action) ** 2
+    target = learner.soft_target(batch, eaf_next, learner.target_critic.project(momentum["eaf"]))
+    l_rl = sum(F.mse_loss(q, target) for q in learner.critic(project(eaf_t), batch.action))
+
+    assert close(logs[term], loss.mean()) and close(logs["qf_loss"], l_rl)
+    players = learner.players["critic"]
+    assert close(grads["critic"] - gradient_of(l_rl, players), gradient_of(30 * loss.mean(), players))
+    assert gradient_of(loss.mean(), encoder.early.parameters()).norm() > 0
+    assert (gradient_of(loss.mean(), encoder.fac.parameters()).norm() > 0) == (on != "base")
+
+
+def test_the_predictor_depends_on_the_action():
+    acp, features = small(ear).acp.eval(), torch.rand(2, 8, 6, 6)
+    assert not close(acp(features, torch.ones(2, 2)), acp(features, -torch.ones(2, 2)))
+
+
+def test_each_augmentation_is_one_environment_for_both_steps():
+    """If nothing moves, then A₁(o_t) is A₁(o_t+1), whatever the crop, and unlike A₂ of either."""
+    learner = small(ear)
+    still = batch_for(ear, learner).frames[:, :1].expand(-1, 4, -1, -1, -1)
+    pair, opposite, _ = learner.views(still)
+    assert torch.equal(pair[:8], opposite[8:]) and torch.equal(pair[8:], opposite[:8])
+    assert torch.equal(pair[:, :3], pair[:, 6:]) and (pair[:8] != pair[8:]).flatten(1).any(1).all()
+
+
+def test_views_keep_time_in_order_and_the_momentum_encoders_is_weaker():
+    learner = small(ear, augmentation="none")
+    batch = batch_for(ear, learner, 200)
+    pair, opposite, weak = learner.views(batch.frames)
+    clean = torch.cat([batch.obs, batch.next_obs]) / 255
+    assert 0 < (weak - clean[200:]).abs().mean() < 0.4 * (pair - clean).abs().mean()
+    learner.args.aug_strength = 0
+    assert all(close(view, clean[-len(view) :]) for view in learner.views(batch.frames))
+
+
+def test_boxes_are_squares_of_one_colour():
+    torch.manual_seed(0)
+    for frame in ear.add_boxes(torch.zeros(20, 2, 3, 12, 12), torch.full((20, 1), 3)):
+        rows, columns = frame[0, 0].nonzero().T
+        assert (len(rows), rows.max() - rows.min(), columns.max() - columns.min()) == (9, 2, 2)
+        assert len(frame.unique()) == 4
+
+
+def test_recolouring():
+    frames, one, zero = 0.25 + 0.2 * torch.rand(1, 2, 3, 4, 4), torch.ones(1), torch.zeros(1)
+    assert close(ear.recolor(frames, 2 * one, one, one, zero), 2 * frames)
+    assert close(ear.recolor(frames, one, one / 2, one, zero), (frames + frames.mean()) / 2)
+    assert close(ear.recolor(frames, one, one, zero, zero), frames.mean(2, keepdim=True).expand_as(frames))
+    assert close(ear.recolor(frames, one, one, one, one / 3), frames.roll(1, 2))  # red to green to blue
+
+
+@pytest.mark.parametrize("settings", [{}, {"augmentation": "none", "inverse_coef": 1e-20}], ids=["crop", "own path"])
+def test_ear_without_its_parts_takes_sacs_step(settings):
+    method = small(ear, **NOTHING, factorize=False, aug_strength=0.0, **settings)
+    baseline = small(baselines, preset="ear", augmentation=method.args.augmentation)
+    baseline.load_state_dict(method.state_dict(), strict=False)
+    before = flat(baseline.parameters())
+    for seed in range(3):
+        update(ear, method, batch_for(ear, method), seed)
+        update(baselines, baseline, batch_for(baselines, baseline), seed)
+    assert close(flat(method.parameters())[: len(before)] - before, flat(baseline.parameters()) - before)
+
+
+def test_acting_is_deterministic_and_leaves_the_agent_alone():
+    learner = small(ear)
+    frames, before = batch_for(ear, learner).obs.numpy(), flat(learner.agent.buffers())
+    assert np.allclose(learner.agent.act(frames)[:1], learner.agent.act(frames[:1]), atol=1e-5)
+    assert torch.equal(flat(learner.agent.buffers()), before)
+    update(ear, learner, batch_for(ear, learner))
+    assert not torch.equal(flat(learner.agent.buffers()), before)
+
+
+def test_features_do_not_collapse_on_the_real_task(tmp_path):
+    results = train(ear, TINY_CONTROL + "color_hard video_easy --total-timesteps 300 --episode-length 400", tmp_path)
+    assert "not the benchmark's 100 entries" in results["data"]["eval"]["color_hard"]["definition"]
+    agent, frames = ear.load_agent(tmp_path), ear.load_tensors(tmp_path / "replay/0.pt")[0][:300]
+    parts = agent.encoder.factorize(agent.see(frames.view(100, 9, 19, 19)))
+    assert min(parts[name].std(0).mean() for name in ("eaf", "esf")) > 1e-3

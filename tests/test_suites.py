@@ -1,0 +1,180 @@
+"""The test suites of both papers, on the real simulator. `test_copies.py` ties the method scripts to these."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import TINY_CONTROL, start
+
+import sac_dmc_baselines as sac
+import sac_dmc_ear
+import sac_dmc_sar
+
+SUITES = ["color_easy", "color_hard", "video_easy", "video_hard", "moderate", "distracting_static:0.2"]
+SUITES += ["dmcgb_distracting:0.1", "camera:0.3", "color:0.3", "background:0.3"]
+RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+def settings(script=sac, **given):
+    return script.make_args(**{"image_size": 32, "augmentation": "none", "fast_render": True} | given)
+
+
+def play(suite, seeds=(0,), steps=3, script=sac, **given):
+    """The frames, as (episode and step, H, W, 3), and the states and rewards, under fixed actions."""
+    frames, physics, rng = [], [], np.random.default_rng(0)
+    with script.make_env(settings(script, **given), suite) as env:
+        for seed in seeds:
+            frames.append(env.reset(seed=seed)[0][-3:])
+            for _ in range(steps):
+                obs, reward, *_ = env.step(rng.uniform(-1, 1, env.action_space.shape))
+                frames.append(obs[-3:])
+                physics.append([*env.unwrapped.physics.get_state(), reward])
+    return np.array(frames, int).transpose(0, 2, 3, 1), physics
+
+
+def write_frames(folder, colors, name="{}.png"):
+    folder.mkdir(parents=True)
+    for i, color in enumerate(colors):
+        sac.iio.imwrite(folder / name.format(i), np.full((24, 32, 3), color, np.uint8))
+
+
+def share(frames, color):
+    return (np.abs(frames - color).max(-1) < 30).mean()
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_distraction_changes_only_pixels_and_a_seed_fixes_it(suite):
+    clean, physics = play("clean", [0, None, 0])
+    frames, distracted_physics = play(suite, [0, None, 0])
+    assert distracted_physics == physics
+    assert (frames != clean).any(-1).mean((1, 2)).min() > 0.05
+    assert np.array_equal(frames[0], frames[8]) and not np.array_equal(frames[0], frames[4])
+
+
+@pytest.mark.parametrize(
+    "script, suite", [(sac_dmc_sar, "hard"), (sac_dmc_ear, "color_hard"), (sac_dmc_ear, "video_hard")]
+)
+def test_a_suite_is_the_same_in_every_script(script, suite):
+    assert np.array_equal(play(suite, script=script)[0], play(suite)[0])
+
+
+@pytest.mark.parametrize(
+    "ladder", [["camera:0", "camera:0.05", "camera:0.5"], ["color:0.1", "color:0.5"], ["color_easy", "color_hard"]]
+)
+def test_distractions_grow_with_intensity(ladder):
+    clean = play("clean", range(5), 0)[0]
+    assert all(a < b for a, b in itertools.pairwise(np.abs(play(s, range(5), 0)[0] - clean).mean() for s in ladder))
+
+
+def test_colours_follow_the_benchmarks_distribution():
+    with sac.make_env(settings(), "color_easy") as env:
+        game, drawn = env.unwrapped, []
+        game.np_random, game.paint = np.random.default_rng(0), lambda name, **colors: drawn.extend(colors.values())
+        for _ in range(2000):
+            game.restyle()
+            drawn.append(game.physics.named.model.mat_rgba["self", :3].copy())
+    floor, second, sky, body = np.reshape(drawn, (2000, 4, 3)).transpose(1, 0, 2)
+    assert np.allclose(np.median([floor, body, sky], 1), [[0.1, 0.2, 0.3], [0.7, 0.5, 0.3], [0.4, 0.6, 0.8]], atol=0.01)
+    assert np.allclose(body.std(0), 0.1, atol=0.01) and np.allclose(second, floor + 0.1) and floor.min() == 0
+
+
+def test_painting_the_stock_colours_changes_nothing():
+    with sac.Painted(settings()) as env:
+        before = env.reset(seed=0)[0]
+        env.paint("grid", rgb1=(0.1, 0.2, 0.3))
+        env.paint("skybox", rgb1=(0.4, 0.6, 0.8))
+        assert np.array_equal(env.frame(), before)
+
+
+@pytest.mark.parametrize(
+    "suite, task, floor",
+    [
+        ("video_easy", "walker-walk", "kept"),
+        ("video_hard", "walker-walk", "gone"),
+        ("background:0.1", "walker-walk", "kept"),
+        ("background:0.1", "cartpole-balance", "faint"),
+        ("background:0.1", "reacher-easy", "gone"),
+    ],
+)
+def test_the_video_appears_and_the_floor_is_as_defined(suite, task, floor, tmp_path):
+    for name in "DAVIS", "video_easy", "video_hard":
+        write_frames(tmp_path / name / "clip", [RED])
+    frame = play(suite, steps=0, env_id=task, data_dir=str(tmp_path))[0][0]
+    assert share(frame[2:6], RED) > 0.7
+    red = np.median(frame[-5:-2, :, 0])
+    assert {"kept": red < 90, "faint": 120 < red < 220, "gone": red > 240}[floor]
+
+
+def test_green_screen_videos_rotate_by_episode_and_loop_in_natural_order(tmp_path):
+    write_frames(tmp_path / "video_easy/clip2", [(20 * i, 0, 0) for i in range(11)], "frame{}.png")
+    write_frames(tmp_path / "video_easy/clip1", [BLUE])
+    (tmp_path / "video_easy/clip1/._0.png").write_text("a resource fork")
+    frames = play("video_easy", [0, None], 12, data_dir=str(tmp_path))[0][:, 0, 0]
+    assert frames[:13, 0].tolist() == [*range(0, 220, 20), 0, 20] and (frames[13:] == BLUE).all()
+
+
+@pytest.mark.parametrize(
+    "suite, pace", [("distracting:0.001", 2), ("dmcgb_distracting:0.001", 1), ("distracting_static:0.001", 0)]
+)
+def test_the_sky_plays_back_and_forth_at_its_pace(suite, pace, tmp_path):
+    write_frames(tmp_path / "DAVIS/clip", [(25 * i, 0, 0) for i in range(8)])
+    shown = np.round(play(suite, steps=9, action_repeat=2, data_dir=str(tmp_path))[0][:, 0, 0, 0] / 25)
+    there_and_back = [*range(8), *range(7, -1, -1)]
+    assert any(shown.tolist() == [there_and_back[(s + pace * t) % 16] for t in range(10)] for s in range(16))
+
+
+def test_davis_as_it_unpacks_gives_its_first_training_videos(tmp_path):
+    with sac.contextlib.redirect_stderr(None):
+        from distracting_control.background import DAVIS17_TRAINING_VIDEOS as names
+    for name in [*names, "bike-packing"]:
+        write_frames(tmp_path / "DAVIS/JPEGImages/480p" / name, [RED], "{:05}.jpg")
+    write_frames(tmp_path / "DAVIS/Annotations/480p/bear", [BLUE])
+    for suite, videos in {"distracting:0.1": 4, "distracting:.2": 8, "hard": 60, "dmcgb_distracting:0.15": 6}.items():
+        with sac.make_env(settings(data_dir=str(tmp_path)), suite) as env:
+            assert [clip[0].parent.name for clip in env.unwrapped.videos.clips] == names[:videos]
+            assert sac.describe(env)["stand_in"] is False
+
+
+def test_a_users_video_file_plays(tmp_path):
+    (folder := tmp_path / "my é data/video_hard").mkdir(parents=True)
+    sac.write_video(folder / "Holiday 1.MP4", [np.full((32, 32, 3), color, np.uint8) for color in (RED, BLUE)])
+    frames = play("video_hard", steps=1, data_dir=str(folder.parent))[0]
+    assert share(frames[0], RED) > 0.8 and share(frames[1], BLUE) > 0.8
+
+
+@pytest.mark.parametrize(
+    "files, message",
+    [
+        ([], "must be a folder that holds"),
+        (["video_easy/notes.txt"], "empty or unreadable"),
+        (["video_easy/a.mp4"], "cannot decode .*a.mp4"),
+        (["video_easy/good/9.png"], "cannot decode .*9.png"),
+    ],
+)
+def test_bad_data_is_refused(files, message, tmp_path):
+    for name in files:
+        write_frames((tmp_path / name).parent, [RED] * ("good" in name))
+        (tmp_path / name).write_text("not a picture")
+    with pytest.raises(sac.RunError, match=message):
+        sac.make_env(settings(data_dir=str(tmp_path)), "video_easy")
+
+
+def test_the_clean_task_is_dm_controls_own_and_its_time_limit_is_no_end():
+    reference = sac.control_suite().load("cartpole", "swingup", task_kwargs={"random": 5})
+    reference.reset()
+    with sac.make_env(settings(env_id="cartpole-swingup", image_size=84, fast_render=False), "clean") as env:
+        assert np.array_equal(env.reset(seed=5)[0][-3:].transpose(1, 2, 0), reference.physics.render(84, 84, 0))
+        env.unwrapped.frame = lambda: np.zeros((84, 84, 3), np.uint8)
+        for t in range(1, 126):
+            steps = [reference.step([0.5]) for _ in range(8)]
+            expected = pytest.approx(sum(step.reward for step in steps)), False, steps[-1].last()
+            assert env.step(np.array([0.5]))[1:4] == expected and steps[-1].last() == (t == 125)
+    reference.physics.free()
+
+
+@pytest.mark.parametrize("backend", ["off", "no such backend"])
+def test_missing_opengl_is_explained(backend, tmp_path):
+    process = start(sac.__file__, TINY_CONTROL, tmp_path / "run", MUJOCO_GL=backend)
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "cannot render with OpenGL" in output and "Traceback" not in output
+    assert not (tmp_path / "run").exists()

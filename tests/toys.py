@@ -1,0 +1,58 @@
+"""Pixel tasks that a correct learner solves in seconds. The scripts open them as `toys:Name-v0`."""
+
+import gymnasium as gym
+import numpy as np
+
+
+class Side(gym.Env):
+    """A bright patch is on the left or on the right. Pointing at it pays 1. An episode has 8 steps."""
+
+    def __init__(self, continuous=False, shape=(16, 16, 3), reward=None):
+        self.continuous, self.shape, self.reward = continuous, shape, reward
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = gym.spaces.Box(2, 6, (1,), np.float32) if continuous else gym.spaces.Discrete(2, start=3)
+
+    def look(self):
+        self.side = int(self.np_random.integers(2))
+        picture = np.full((16, 16), 40, np.uint8)
+        picture[4:12, 2 + 8 * self.side : 6 + 8 * self.side] = 255
+        return np.broadcast_to(picture[..., None] if self.shape[-1] == 3 else picture, self.shape).copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        hit = (action[0] > 4 if self.continuous else action == 4) == self.side
+        return self.look(), self.reward or float(hit), False, False, {"success": hit}
+
+
+class Clock(gym.Env):
+    """Its frames show the time. It pays 1 for each step and ends after `end` steps."""
+
+    observation_space = gym.spaces.Box(0, 255, (16, 16, 3), np.uint8)
+
+    def __init__(self, end=None, continuous=False):
+        self.end = end
+        self.action_space = gym.spaces.Box(-1, 1, (1,), np.float32) if continuous else gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros((16, 16, 3), np.uint8), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.full((16, 16, 3), 50 * self.time, np.uint8), 1.0, self.time == self.end, False, {}
+
+
+for prefix, continuous in ("", False), ("Box", True):
+    for name, settings in {
+        "Side": {},
+        "Gray": {"shape": (16, 16)},
+        "Planes": {"shape": (4, 16, 16)},
+        "Nan": {"reward": float("nan")},
+    }.items():
+        gym.register(f"{prefix}{name}-v0", Side, max_episode_steps=8, kwargs={"continuous": continuous, **settings})
+    gym.register(f"{prefix}Limited-v0", Clock, max_episode_steps=3, kwargs={"continuous": continuous})
+    gym.register(f"{prefix}Ending-v0", Clock, kwargs={"end": 3, "continuous": continuous})
