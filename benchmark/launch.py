@@ -139,6 +139,10 @@ class SlurmJob:
         return submitit.helpers.DelayedSubmission(SlurmJob(Job(self.job.run_dir, self.job.commands)))
 
 
+def say(line: str) -> None:
+    print(f"{line}\n", end="", flush=True)  # one write, so that the lines of two workers do not mix
+
+
 def check_same(stored: dict[str, Any], script: str, wanted: dict[str, Any]) -> None:
     """A folder's run may be extended, but never taken for a run with other settings."""
     had = stored["args"] | {"script": stored["script"]}
@@ -201,7 +205,7 @@ def run_locally(jobs: Sequence[Job], args: Args) -> None:
     def work(job: Job) -> Job:
         environment = free.get()
         try:
-            print(f"started {job.run_dir.name}; its output goes to {job.log}", flush=True)
+            say(f"started {job.run_dir.name}; its output goes to {job.log}")
             job(environment)
         finally:
             free.put(environment)
@@ -213,7 +217,7 @@ def run_locally(jobs: Sequence[Job], args: Args) -> None:
             for number, future in enumerate(as_completed(futures), 1):
                 problem = future.exception() or futures[future].failure()
                 outcome = f"failed: {problem}" if problem else "finished"
-                print(f"[{number}/{len(jobs)}] {futures[future].run_dir.name} {outcome}", flush=True)
+                say(f"[{number}/{len(jobs)}] {futures[future].run_dir.name} {outcome}")
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for job in jobs:
@@ -239,7 +243,7 @@ def run_on_slurm(jobs: Sequence[Job], args: Args) -> None:
         array = executor.submit_array([SlurmJob(job) for job in jobs])[0].job_id.split("_")[0]
     except submitit.core.utils.FailedJobError as error:
         raise RunError("sbatch refused the jobs, for the reason above. Check the --slurm-* options.") from error
-    print(f"Slurm job {array}. Ctrl-C cancels it; closing the terminal does not.", flush=True)
+    say(f"Slurm job {array}. Ctrl-C cancels it; closing the terminal does not.")
     try:
         # squeue, because submitit's own wait needs Slurm's accounting to notice a job that was killed.
         while True:
@@ -265,7 +269,7 @@ def launch(lines: Iterable[str], args: Args) -> dict[Path, str]:
         except run_errors() as error:
             failures[job.run_dir] = str(error)
     done = len(jobs) - len(todo) - len(failures)
-    print(f"{len(jobs)} runs: {done} done, {len(todo)} to run, {len(failures)} unusable", flush=True)
+    say(f"{len(jobs)} runs: {done} done, {len(todo)} to run, {len(failures)} unusable")
     if todo:
         (run_on_slurm if args.slurm else run_locally)(todo, args)
     return failures | {job.run_dir: failure for job in todo if (failure := job.failure())}

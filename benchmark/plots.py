@@ -34,7 +34,7 @@ def draw(points: pd.DataFrame, methods: Sequence[str], x_label: str, y_label: st
                 lines[method] = axes.axhline(runs.score.mean(), color="black", linestyle=":", linewidth=1)
                 continue
             number = methods.index(method)
-            style = ("-" if number < 10 else "--") + "." * (len(curve) < 15)
+            style = "." * (len(curve) < 15) + ("-" if number < 10 else "--")
             (lines[method],) = axes.plot(curve.index, curve["mean"], style, color=f"C{number}")
             band = curve["mean"] - curve["std"], curve["mean"] + curve["std"]
             axes.fill_between(curve.index, *band, color=f"C{number}", alpha=0.15, linewidth=0)

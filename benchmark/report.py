@@ -145,6 +145,7 @@ def report(args: Args) -> str:
         made.append(tables.aggregate_table(scores, layout, reference_of(layout, args)))
     if paper:
         source = f"Rows marked paper are copied from {paper['title']}; they were not measured here."
+        source += "" if args.costs else " The paper's ranks are computed from those figures."
         made[0].notes += [source, *filter(None, [paper.get("note")])]
     out = args.out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
