@@ -601,7 +601,7 @@ class FactorizingAgent(Agent):
 
 def separation_loss(eaf: Tensor, esf: Tensor) -> Tensor:
     """Eq. 2: the absolute cosine between the pooled parts."""
-    return F.cosine_similarity(eaf.float().mean((2, 3)), esf.float().mean((2, 3))).abs().mean()
+    return F.cosine_similarity(eaf.sum((2, 3)).float(), esf.sum((2, 3)).float()).abs().mean()
 
 
 def reconstruction_loss(eaf: Tensor, esf: Tensor, opposite: Tensor) -> Tensor:

@@ -529,18 +529,36 @@ class Style(NamedTuple):
     var: Tensor
 
 
+class Moments(torch.autograd.Function):
+    """Autograd would derive the same gradient, but through several float32 copies of the whole map."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
+        wide = z.to(torch.float32, copy=True)
+        mean = wide.mean((2, 3), keepdim=True)
+        ctx.save_for_backward(z, mean)
+        return mean, wide.sub_(mean).square_().mean((2, 3), keepdim=True)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        z, mean = ctx.saved_tensors
+        d_mean, d_var = (grad / (z.shape[2] * z.shape[3]) for grad in grads)
+        return affine(z, 2 * d_var, d_mean - 2 * d_var * mean)
+
+
+def affine(z: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return (z * scale.to(z.dtype)).add_(shift.to(z.dtype))
+
+
 def style_of(z: Tensor) -> Style:
     """Eq. 8: the mean and the variance of each channel of each sample, in float32."""
-    z = z.float()
-    mean = z.mean((2, 3), keepdim=True)
-    centred = z - mean
-    return Style(mean, (centred * centred).mean((2, 3), keepdim=True))
+    return Style(*Moments.apply(z))
 
 
 def restyle(z: Tensor, old: Style, new: Style) -> Tensor:
     """Eq. 7, γ (z - μ) / σ + β. It is Eq. 9 with another sample's style and Eq. 10 with the generator's."""
     scale = ((new.var + 1e-5) / (old.var + 1e-5)).sqrt()
-    return (z * scale + (new.mean - old.mean * scale)).to(z.dtype)
+    return affine(z, scale, new.mean - old.mean * scale)
 
 
 def mix_styles(style: Style, swap: bool = False) -> Style:

@@ -146,7 +146,7 @@ class Sawyer(SawyerDrawerOpenEnvV3):
 class DrawerWorld(gym.Env[np.ndarray, np.ndarray]):
     """One task on one texture. An action moves the hand along x, y and z, and closes the gripper."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 40}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 40, "action_repeat": ACTION_REPEAT}  # noqa: RUF012
 
     def __init__(self, task: str, texture: str, render_mode: str | None = None) -> None:
         self.task, self.render_mode = TASKS[task], render_mode

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import SCRIPTS, OneBatch, batch_for, close, flat, gradients, is_ppo, small, update
+from torch._inductor import config as inductor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmark import plain, speed
@@ -114,8 +115,8 @@ def test_the_check_for_host_reads_can_fail():
 
 
 @pytest.mark.parametrize("script", [PPO_SAR, SAC_SAR], ids=lambda script: script.SCRIPT)
-def test_the_compiled_update_equals_the_eager_one(script, monkeypatch):
-    monkeypatch.setattr(torch._inductor.config, "fallback_random", True)
+@inductor.patch(fallback_random=True)
+def test_the_compiled_update_equals_the_eager_one(script):
     sizes = {"num_minibatches": 1, "update_epochs": 2} if is_ppo(script) else {"policy_frequency": 1}
     torch._dynamo.reset()
     eager, compiled = (small(script, **FROZEN, **sizes, compile=flag) for flag in (False, True))

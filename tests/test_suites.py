@@ -16,7 +16,7 @@ RED, BLUE = (255, 0, 0), (0, 0, 255)
 
 
 def settings(script=sac, **given):
-    return script.make_args(**{"image_size": 32, "augmentation": "none", "fast_render": True} | given)
+    return script.make_args(**{"image_size": 32, "num_convs": 3, "augmentation": "none", "fast_render": True} | given)
 
 
 def play(suite, seeds=(0,), steps=3, script=sac, **given):
