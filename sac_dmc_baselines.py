@@ -850,7 +850,7 @@ class MaskNetwork(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.front = Mixed(block(channels, 16, stride=2), block(16, 16))
-        self.gate = Mixed(*block(16, 16, stride=2)[:2], nn.Sigmoid())
+        self.gate = Mixed(nn.Conv2d(16, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.Sigmoid())
         self.middle, self.last = block(16, 16, stride=2), block(16, 16)
         self.decoder = Mixed(block(16, 16), block(16, 16), upsample(), block(16, 16), block(16, 1), upsample())
 
