@@ -2,7 +2,7 @@
 # requires-python = ">=3.10"
 # dependencies = [
 #   "torch>=2.13,<3", "numpy>=1.26,<3", "gymnasium>=1.4,<2", "tyro>=1.0.17,<2", "tensorboard>=2.22,<3",
-#   "tqdm>=4.70,<5", "imageio[ffmpeg]>=2.38,<3",
+#   "tqdm>=4.70,<5", "imageio[pyav]>=2.38,<3",
 #   "procgen==0.10.7; python_version < '3.11'", "envpool>=1.2.5,<1.3; python_version >= '3.11'",
 #   "PyQt5-Qt5>=5.15.19,<5.16; python_version >= '3.11' and sys_platform == 'linux'",
 # ]
@@ -1061,7 +1061,8 @@ def evaluation_record(
 
 def write_video(path: Path, frames: list[np.ndarray]) -> None:
     path.parent.mkdir(exist_ok=True)
-    iio.imwrite(path, np.stack(frames), fps=20, macro_block_size=2)
+    layout = "gray" if frames[0].ndim == 2 else "rgb24"
+    iio.imwrite(path, frames, plugin="pyav", codec="vp9", fps=20, in_pixel_format=layout)  # H.264 refuses odd sizes
 
 
 # ---------------------------------------- Runs and checkpoints ----------------------------------------

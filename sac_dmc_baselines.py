@@ -2,8 +2,8 @@
 # requires-python = ">=3.10,<3.13"
 # dependencies = [
 #   "torch>=2.13,<3", "numpy>=1.26,<3", "gymnasium>=1.4,<2", "tyro>=1.0.17,<2", "tensorboard>=2.22,<3",
-#   "tqdm>=4.70,<5", "imageio[ffmpeg]>=2.38,<3",
-#   "dm_control>=1.0.28,<1.1", "distracting_control==0.1.1rc3", "opencv-python-headless>=4.11,<6",
+#   "tqdm>=4.70,<5", "imageio[pyav]>=2.38,<3", "opencv-python-headless>=4.11,<6",
+#   "dm_control>=1.0.28,<1.1", "distracting_control==0.1.1rc3",
 # ]
 # ///
 """The baselines of the SAR and EAR papers on DeepMind Control, and every test suite of both.
@@ -1646,7 +1646,8 @@ def evaluation_record(
 
 def write_video(path: Path, frames: list[np.ndarray]) -> None:
     path.parent.mkdir(exist_ok=True)
-    iio.imwrite(path, np.stack(frames), fps=20, macro_block_size=2)
+    layout = "gray" if frames[0].ndim == 2 else "rgb24"
+    iio.imwrite(path, frames, plugin="pyav", codec="vp9", fps=20, in_pixel_format=layout)  # H.264 refuses odd sizes
 
 
 # ---------------------------------------- Runs and checkpoints ----------------------------------------

@@ -56,4 +56,5 @@ def test_the_header_names_the_projects_dependencies(script):
     header = re.search(r"# /// script\n(.*?)# ///", Path(script.__file__).read_text(), re.DOTALL)[1]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     expected = project["dependencies"] + project["optional-dependencies"]["procgen" if is_ppo(script) else "dmc"]
+    expected = [name for name in expected if not (is_ppo(script) and name.startswith("opencv"))]
     assert tomllib.loads(re.sub(r"(?m)^# ", "", header))["dependencies"] == expected

@@ -30,7 +30,7 @@ def official_files():
     contents = {
         ".zip": davis.getvalue(),
         ".tar": places.getvalue(),
-        ".mp4": iio.imwrite("<bytes>", np.stack([PICTURE[:16, :16]] * 2), extension=".mp4"),
+        ".mp4": iio.imwrite("<bytes>", np.stack([PICTURE[:16, :16]] * 2), extension=".mp4", codec="h264"),
         ".png": iio.imwrite("<bytes>", PICTURE[:16, :16], extension=".png"),
     }
     return {urlsplit(url).path: contents[Path(url).suffix] for data in download.SETS.values() for url in data.urls}
