@@ -51,6 +51,7 @@ import gymnasium as gym
 import imageio.v3 as iio
 import numpy as np
 import torch
+import torch._dynamo  # loads Triton now: after Mesa has rendered, their two copies of LLVM crash the process
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
@@ -930,7 +931,7 @@ def canonical_env_id(name: str) -> str:
     tasks = [f"{domain}-{task}" for domain, task in control_suite().ALL_TASKS]
     letters = re.sub(r"^(dm_control|dmc)[-_/:]|-v0$|[\W_]", "", name.lower())
     for task in tasks:
-        if letters == re.sub(r"[\W_]", "", task):
+        if letters == re.sub(r"[\W_]", "", task.lower()):
             return task
     if is_gym_id(name) and ":" in name:
         return name

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # In neither paper: does it generalize at a size that one CPU core trains in about an hour?
-# All five methods have the same small network. docs/results.md says how the settings were chosen.
+# All methods have the same small network. docs/results.md says how the settings were chosen.
 source "$(dirname "$0")/grid.sh"
 
 family=generalization seeds=3 steps=4000 episodes=20
@@ -15,6 +15,7 @@ flags=(
 method sac sac_dmc_baselines.py --algo sac
 method svea sac_dmc_baselines.py --algo svea
 method sar sac_dmc_sar.py
+method sar_kappa_0 sac_dmc_sar.py --value-sim-coef 0
 method ear_no_losses sac_dmc_ear.py --dropout 0 --sep-coef 0 --recon-coef 0 --ess-coef 0
 method ear sac_dmc_ear.py --dropout 0
 

@@ -34,6 +34,7 @@ def test_defaults_are_table_s2():
         *[(name, "walker-walk") for name in ("walker_walk", "walker:walk", "Walker Walk", "dm_control/walker-walk-v0")],
         ("ball_in_cup_catch", "ball_in_cup-catch"),
         ("finger-turn_easy", "finger-turn_easy"),
+        ("humanoid_cmu-stand", "humanoid_CMU-stand"),
     ],
 )
 def test_spellings(typed, task):

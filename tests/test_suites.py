@@ -172,6 +172,11 @@ def test_the_clean_task_is_dm_controls_own_and_its_time_limit_is_no_end():
     reference.physics.free()
 
 
+def test_a_task_beyond_the_papers_plays_under_a_distraction():
+    frames, _ = play("hard", env_id="quadruped-walk")
+    assert frames.std() > 20 and not np.array_equal(frames[0], frames[-1])
+
+
 @pytest.mark.parametrize("backend", ["off", "no such backend"])
 def test_missing_opengl_is_explained(backend, tmp_path):
     process = start(sac.__file__, TINY_CONTROL, tmp_path / "run", MUJOCO_GL=backend)
