@@ -570,18 +570,19 @@ def mix_styles(style: Style, swap: bool = False) -> Style:
 
 
 class StyleGenerator(nn.Module):
-    """β_adv(z) in [-1, 1] and γ_adv(z), whose log-variance is in [-10, 2], for Eq. 10.
+    """β_adv(z) and γ_adv(z) for Eq. 10, from a 4 by 4 summary: a layer on all of z would outweigh the actor.
 
-    It reads a 4 by 4 summary of z, because one layer on the whole map would be larger than the actor.
+    It moves a channel's mean by at most σ, and at most halves or doubles σ. With the fixed ranges of the
+    authors' Procgen code, it learns to erase the content (γ → 0), and Eq. 13 then flattens the critic.
     """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.net = Mixed(nn.AdaptiveAvgPool2d(4), Flatten(), nn.Linear(16 * channels, 2 * channels))
 
-    def forward(self, z: Tensor) -> Style:
-        mean, spread = self.net(z.detach()).float().tanh()[:, :, None, None].chunk(2, dim=1)
-        return Style(mean, (6 * spread - 4).exp())
+    def forward(self, z: Tensor, own: Style) -> Style:
+        shift, stretch = self.net(z.detach()).float().tanh()[:, :, None, None].chunk(2, dim=1)
+        return Style(own.mean + shift * (own.var + 1e-5).sqrt(), own.var * 4**stretch)
 
 
 def kl_divergence(p: Policy, q: Policy) -> Tensor:
@@ -616,7 +617,7 @@ class SAR(SAC):
         features = encoder.late(restyle(z, style, mix_styles(style, args.variant == "paper")) if args.mix_styles else z)
         if not self.adversarial:
             return self.losses_on(features, batch.action, target, train_actor)
-        features_adv = encoder.late(restyle(z, style, self.generator(z)))  # Eq. 10
+        features_adv = encoder.late(restyle(z, style, self.generator(z, style)))  # Eq. 10
 
         code, policy = critic.project(features), actor(features)
         q, q_adv = critic(code, batch.action), critic(critic.project(features_adv), batch.action)

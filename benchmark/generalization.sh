@@ -15,7 +15,6 @@ flags=(
 method sac sac_dmc_baselines.py --algo sac
 method svea sac_dmc_baselines.py --algo svea
 method sar sac_dmc_sar.py
-method sar_kappa_0 sac_dmc_sar.py --value-sim-coef 0
 method ear_no_losses sac_dmc_ear.py --dropout 0 --sep-coef 0 --recon-coef 0 --ess-coef 0
 method ear sac_dmc_ear.py --dropout 0
 

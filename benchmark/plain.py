@@ -71,7 +71,7 @@ def plain_sac_update(learner: Any, replay: Any) -> None:
         style = sac.style_of(z)
         features = agent.encoder.late(sac.restyle(z, style, sac.mix_styles(style, True)) if args.mix_styles else z)
         policy = agent.actor(features)
-        policy_adv = agent.actor(agent.encoder.late(sac.restyle(z, style, learner.generator(z))))
+        policy_adv = agent.actor(agent.encoder.late(sac.restyle(z, style, learner.generator(z, style))))
         return features, policy, sac.divergence(policy, policy_adv, args.variant)
 
     step(learner, "critic", learner.losses(batch, train_actor and adversarial)[0]["critic"])

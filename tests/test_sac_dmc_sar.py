@@ -73,7 +73,10 @@ def test_losses_and_their_routes_are_equations_4_to_13(train_actor):
     target = bellman_target(learner, batch)
     z = encoder.early(batch.frames[:, :3].flatten(1, 2) / 255)
     var, mean = torch.var_mean(z[torch.rand(8).argsort()], (2, 3), correction=0, keepdim=True)
-    features, features_adv = encoder.late(adain(z, mean, var)), encoder.late(adain(z, *learner.generator(z.detach())))
+    own_var, own_mean = torch.var_mean(z, (2, 3), correction=0, keepdim=True)
+    shift, stretch = learner.generator.net(z.detach()).tanh()[..., None, None].chunk(2, 1)
+    z_adv = adain(z, own_mean + shift * (own_var + 1e-5) ** 0.5, own_var * (2**stretch) ** 2)
+    features, features_adv = encoder.late(adain(z, mean, var)), encoder.late(z_adv)
     qs, qs_adv = q_values(critic, features, batch.action), q_values(critic, features_adv, batch.action)
     l_div = kl_divergence(gaussian(actor(features)), gaussian(actor(features_adv))).sum(1).mean()
     g_critic = sum(F.mse_loss(q, q_adv) for q, q_adv in zip(qs, qs_adv, strict=True))
@@ -89,6 +92,15 @@ def test_losses_and_their_routes_are_equations_4_to_13(train_actor):
         l_actor = (alpha * log_prob - torch.min(*q_values(critic, features, action))).mean() + 3 * l_div
         assert close(grads["actor"], gradient_of(l_actor, actor.parameters()))
         assert close(grads["alpha"], alpha * (-log_prob.mean() + 2))  # entropy above its target of -2 lowers α
+
+
+@pytest.mark.parametrize("extreme, factor", [(-1, 0.5), (1, 2.0)])
+def test_the_strongest_adversarial_style_keeps_the_content(extreme, factor):
+    generator, z = sar.StyleGenerator(3), 0.2 * torch.randn(5, 3, 8, 8) + 0.3
+    torch.nn.init.constant_(generator.net[-1].bias, 100.0 * extreme)
+    std, mean = torch.std_mean(z, (2, 3), correction=0, keepdim=True)
+    z_adv = sar.restyle(z, own := sar.style_of(z), generator(z, own))
+    assert torch.allclose(z_adv, factor * (z - mean) + mean + extreme * std, atol=1e-3)
 
 
 def test_sar_without_its_losses_and_mixing_takes_sacs_step():
