@@ -66,7 +66,7 @@ def small(script, **settings):
         learner.load_data()
     with torch.no_grad():
         for parameter in learner.parameters():
-            parameter += 0.03 * torch.randn(parameter.shape)
+            parameter += 0.03 * torch.randn(parameter.shape, device=parameter.device)
     return learner
 
 

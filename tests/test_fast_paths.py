@@ -1,10 +1,13 @@
 """Chunks, bfloat16, single passes and compilation compute what the plain code does."""
 
+import contextlib
+
 import pytest
 import torch
 from helpers import SCRIPTS, OneBatch, batch_for, close, flat, gradients, is_ppo, small, update
 from torch._inductor import config as inductor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmark import plain, speed
 
@@ -108,10 +111,36 @@ def test_an_update_is_one_static_graph_that_never_waits_for_the_host(script, set
         assert all(close(flat(traced[name]), flat(eager[name])) for name in eager)
 
 
-def test_the_check_for_host_reads_can_fail():
+def test_the_checks_for_the_host_can_fail():
+    with pytest.raises(AssertionError), OneDevice():
+        torch.ones(2, device="meta")[torch.arange(2)]
     for read in (lambda x: x.sum().item(), lambda x: x[x > 0], torch.nonzero):
         with pytest.raises(AssertionError), NoHostReads():
             read(torch.ones(2))
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses an operation on tensors of two devices, as CUDA does. Scalars and copies may cross."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        devices = {x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.ndim}
+        assert len(devices) < 2 or function is torch.ops.aten.copy_.default, function
+        return function(*args, **kwargs or {})
+
+
+@every_algorithm
+def test_an_update_leaves_nothing_on_the_host(script, settings, monkeypatch):
+    """The meta device stands in for a GPU: it is not the CPU, and its values cannot be read."""
+    monkeypatch.setattr(script, "device_and_dtype", lambda args: (torch.device("meta"), torch.float32))
+    monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)  # move them in place, as to CUDA
+    learner = small(script, **settings)
+    learner.arm = "color_jitter"
+    for objective, *inputs in objectives(script, learner):
+        inputs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), inputs)
+        with OneDevice():
+            grads, _ = learner.gradients(objective, *inputs)
+        assert {grad.device.type for grad in tree_leaves(grads)} == {"meta"}
 
 
 @pytest.mark.parametrize("script", [PPO_SAR, SAC_SAR], ids=lambda script: script.SCRIPT)
