@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -166,3 +167,12 @@ def test_control_smoke_run_reaches_the_sweep_and_rebuilds_from_results_alone(tmp
             path.unlink()
     assert grid("ear_fig5", *flags, "--report-only", "--out", tmp_path / "second").returncode == 0
     assert read_csv(tmp_path / "second" / "scores.csv") == rows
+
+
+def test_the_documented_generalization_table_is_rebuilt_from_the_kept_results(tmp_path):
+    done = grid("generalization", "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    interval = r"\| (\d+ \[\d+, \d+\])"
+    rebuilt = re.findall(interval, (tmp_path / "report.md").read_text(encoding="utf-8"))  # suite by suite
+    documented = re.findall(interval, (ROOT / "docs/results.md").read_text(encoding="utf-8"))  # method by method
+    assert len(rebuilt) == 20 and documented == [cell for method in range(5) for cell in rebuilt[method::5]]
