@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 import tyro
 from tabulate import tabulate
+from tqdm import tqdm, trange
 
 import ppo_procgen_baselines
 import ppo_procgen_sar
@@ -96,12 +97,12 @@ def main(args: Args) -> None:
     torch.set_flush_denormal(True)
     torch.backends.cuda.matmul.allow_tf32 = args.amp
     with tempfile.TemporaryDirectory() as folder:
-        for name in dict.fromkeys([base, *(args.only or names)]):
+        for name in tqdm(dict.fromkeys([base, *(args.only or names)]), "warming up"):
             algo, is_plain = name.removeprefix("plain "), name.startswith("plain ")
             work[name] = ppo_iteration(args, algo, is_plain) if procgen else sac_updates(args, algo, is_plain, folder)
             for _ in range(3 if torch.cuda.is_available() else 1):  # CUDA graphs record on a later call
                 seconds(work[name])
-        rounds = [{name: seconds(job) for name, job in work.items()} for _ in range(args.rounds)]
+        rounds = [{name: seconds(job) for name, job in work.items()} for _ in trange(args.rounds, desc="rounds")]
 
     def ratio(slow: str, fast: str) -> float | None:
         return statistics.median(times[slow] / times[fast] for times in rounds) if slow in work else None
