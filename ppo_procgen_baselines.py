@@ -30,6 +30,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 import zipfile
 import zlib
 from collections import deque
@@ -1363,6 +1364,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         torch.backends.cudnn.benchmark = not args.torch_deterministic
         torch.backends.cuda.matmul.allow_tf32 = args.amp
         torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow a CPU
+        warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy notices that
         train(args)
     except (RunError, OSError) as error:
         sys.exit(f"error: {error}")

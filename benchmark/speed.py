@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -95,6 +96,7 @@ def main(args: Args) -> None:
         sys.exit("error: --rounds, --minibatches and --updates must be above 0.")
     base, work = names[0], {}
     torch.set_flush_denormal(True)
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")
     torch.backends.cuda.matmul.allow_tf32 = args.amp
     with tempfile.TemporaryDirectory() as folder:
         for name in tqdm(dict.fromkeys([base, *(args.only or names)]), "warming up"):
