@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, is_ppo, start, toy_flags
+from helpers import ROOT, SCRIPTS, TINY_PPO, is_ppo, start, toy_flags
 
 # Names that the scripts share and rightly define differently.
 OWN = {"SCRIPT", "Args", "make_args", "make_learner", "make_control", "training_suite", "AUGMENTATIONS", "ALGORITHMS"}
@@ -41,11 +41,11 @@ def test_shared_definitions_are_identical():
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
 def test_a_script_runs_alone_in_an_empty_folder(script, tmp_path):
-    process = start(
-        shutil.copy(script.__file__, tmp_path), toy_flags(script) + "--total-timesteps 12", tmp_path / "run"
-    )
+    flags = TINY_PPO + "--env-id starpilot " if is_ppo(script) else toy_flags(script)
+    process = start(shutil.copy(script.__file__, tmp_path), flags + "--total-timesteps 12", tmp_path / "run")
     output = process.communicate()[0]
     assert process.returncode == 0 and (tmp_path / "run/results.json").is_file(), output
+    assert "Warning" not in output
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="tomllib")
