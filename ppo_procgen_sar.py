@@ -100,6 +100,10 @@ class Args:
     """augment the frames of each update (Table 4)"""
 
     # PPO
+    encoder: Literal["impala", "impoola"] = field(default="impala", kw_only=True)
+    """flatten the last map, or average it over its cells (Trumpp et al., 2025)"""
+    encoder_width: int = field(default=1, kw_only=True)
+    """multiplies the channels of every convolution; Impoola's authors default to 2"""
     learning_rate: float = 5e-4
     """the learning rate of every Adam"""
     num_envs: int = 64
@@ -225,6 +229,13 @@ class Flatten(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+class Average(nn.Module):
+    """Global average pooling, which turns the IMPALA network into Impoola."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3))
+
+
 def conv(inputs: int, outputs: int) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, 3, padding=1)
     nn.init.xavier_uniform_(layer.weight)
@@ -256,13 +267,14 @@ def impala_block(inputs: int, outputs: int) -> nn.Sequential:
 class Agent(nn.Module):
     """The IMPALA actor-critic, cut after its second block, where styles are changed."""
 
-    def __init__(self, obs_shape: Sequence[int], num_actions: int) -> None:
+    def __init__(self, obs_shape: Sequence[int], num_actions: int, encoder: str = "impala", scale: int = 1) -> None:
         super().__init__()
-        height, width, channels = obs_shape
-        cells = math.ceil(height / 8) * math.ceil(width / 8)
-        self.z_shape = (32, math.ceil(height / 4), math.ceil(width / 4))
-        self.early = Mixed(impala_block(channels, 16), impala_block(16, 32))
-        self.late = Mixed(impala_block(32, 32), nn.ReLU(), Flatten(), linear(32 * cells, 256, 2**0.5), nn.ReLU())
+        (height, width, channels), thin, wide = obs_shape, 16 * scale, 32 * scale
+        cells = 1 if encoder == "impoola" else math.ceil(height / 8) * math.ceil(width / 8)
+        summary = Average() if encoder == "impoola" else Flatten()
+        self.z_shape = (wide, math.ceil(height / 4), math.ceil(width / 4))
+        self.early = Mixed(impala_block(channels, thin), impala_block(thin, wide))
+        self.late = Mixed(impala_block(wide, wide), nn.ReLU(), summary, linear(wide * cells, 256, 2**0.5), nn.ReLU())
         self.actor = linear(256, num_actions, gain=0.01)
         self.critic = linear(256, 1)
 
@@ -451,7 +463,7 @@ def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
 class PPO(Learner):
     def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
         super().__init__(args)
-        self.agent = Agent(obs_shape, num_actions)
+        self.agent = Agent(obs_shape, num_actions, args.encoder, args.encoder_width)
         self.add_player("agent", self.agent.parameters(), args.learning_rate, eps=1e-5)
         self.fast_act = self.compiled(self.act)
 
@@ -1418,7 +1430,7 @@ class Run:
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # absent or damaged
             old = json.loads(path.read_bytes())
             same = old["global_step"] == self.step and old.get("weights", weights) == weights
-            kept = ("random", "cost", "data", "eval", "successes") if same else ("random",)
+            kept = ("random", "idle", "cost", "data", "eval", "successes") if same else ("random", "idle")
             results |= {key: old[key] for key in kept if key in old}
         for record in self.logged_records():
             if record.get("weights") == weights:
@@ -1532,7 +1544,7 @@ def check_args(args: Args) -> None:
     check_common_args(args, args.env_id not in GAMES)
     positive = "num_envs", "num_steps", "num_minibatches", "update_epochs", "chunk_size", "max_grad_norm"
     unsigned = "num_levels", "clip_coef", "ent_coef", "vf_coef"
-    check_ranges(args, positive, fractions=("reward_gamma", "gae_lambda"), unsigned=unsigned)
+    check_ranges(args, (*positive, "encoder_width"), fractions=("reward_gamma", "gae_lambda"), unsigned=unsigned)
     if args.num_levels > 2**24:
         raise RunError(
             f"--num-levels must be at most {2**24}, which leaves the other levels for testing, or 0 for all."
@@ -1550,11 +1562,13 @@ def check_sizes(args: Args, obs_shape: Sequence[int]) -> None:
     """Refuses what cannot fit, before any of it is made. A weight has a gradient and two moments of Adam."""
     (device, dtype), (height, width, channels) = device_and_dtype(args), obs_shape
     batch_size, pixels = args.num_envs * args.num_steps, height * width
-    check_memory(needed := 16 * 128 * pixels, device, "lower --image-size", "the networks")
+    needed = 16 * args.encoder_width * (128 * pixels + 100_000 * args.encoder_width)
+    check_memory(needed, device, "lower --image-size or --encoder-width", "the networks")
     needed += batch_size * pixels * channels
     check_memory(needed, device, "lower --num-envs, --num-steps, --image-size or --frame-stack")
     at_once = min(batch_size // args.num_minibatches, args.chunk_size if device.type == "cpu" else batch_size)
-    needed += dtype.itemsize * pixels * max((24 + channels) * args.num_envs, (50 + channels) * at_once)
+    acting, learning = 24 * args.encoder_width + channels, 50 * args.encoder_width + channels
+    needed += dtype.itemsize * pixels * max(acting * args.num_envs, learning * at_once)
     check_memory(needed, device, "lower --num-envs or --image-size, or raise --num-minibatches", "frames and features")
     check_memory(20_000 * args.num_envs, torch.device("cpu"), "lower --num-envs", "the environments")
 

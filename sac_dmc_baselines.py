@@ -6,9 +6,9 @@
 #   "dm_control>=1.0.28,<1.1", "distracting_control==0.1.1rc3",
 # ]
 # ///
-"""The baselines of the SAR and EAR papers on DeepMind Control, and every test suite of both.
+"""The baselines of the SAR and EAR papers on DeepMind Control, two later methods, and every test suite.
 
-SAC, domain randomisation, CURL, DrQ, PAD, SODA, SVEA and VAI share one SAC. Each has a section
+SAC, domain randomisation, CURL, DrQ, PAD, SODA, SVEA, VAI, SADA and MaDi share one SAC. Each has a section
 with its paper. A section that you do not need can be deleted.
 They also train on any Gymnasium environment with images and continuous actions.
 
@@ -53,7 +53,7 @@ from multiprocessing.pool import ThreadPool
 from operator import itemgetter
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import cv2
 import gymnasium as gym
@@ -68,13 +68,14 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
+StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
 
 
 @dataclass
 class Args:
     """Train a baseline on SAC. The defaults are those of the paper that compares with it, then its own."""
 
-    algo: Literal["sac", "dr", "curl", "drq", "pad", "soda", "svea", "vai"] = "sac"
+    algo: Literal["sac", "dr", "curl", "drq", "pad", "soda", "svea", "vai", "sada", "madi"] = "sac"
     """the baseline"""
     env_id: str = "walker-walk"
     """a DeepMind Control task, or a Gymnasium id with images and continuous actions"""
@@ -93,7 +94,7 @@ class Args:
     num_online_augs: int = 1
     """drq: M, the shifts that the critic's loss is averaged over"""
     aux_learning_rate: float = 1e-3
-    """curl, pad, soda, vai: the learning rate of the auxiliary task; soda's default is 3e-4"""
+    """curl, pad, soda, vai, madi: the learning rate of the auxiliary task or the mask; soda's default is 3e-4"""
     adapt_batch_size: int = 32
     """pad: crops of the latest transition in each test-time update; 0 for no adaptation"""
     aux_batch_size: int = 256
@@ -116,6 +117,10 @@ class Args:
     """vai: the change of a reconstructed pixel that marks it as foreground"""
     revision: Literal[1, 2] = field(default=2, kw_only=True)
     """soda, vai: 2 follows the authors' code; 1 is what runs of format 1 began with"""
+    strong_augs: tuple[StrongAug, ...] = field(default=get_args(StrongAug), kw_only=True)
+    """sada: the strong augmentations, which share each batch"""
+    mask_filters: int = field(default=32, kw_only=True)
+    """madi: channels of the mask's hidden layers"""
 
     # SAC
     num_convs: int = 3
@@ -160,12 +165,14 @@ class Args:
     """control steps for each agent step; by default 8 on cartpole, 2 on finger and 1 on a Gymnasium id"""
     episode_length: int = 1000
     """control steps in an episode; 0, the default on a Gymnasium id, keeps its own limit"""
+    min_reward: float = field(default=0.0, kw_only=True)
+    """a control step that earns less ends the episode, as a failure; the papers' tasks have 0, and never fail"""
     fast_render: bool = False
     """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
     """a folder with any of DAVIS/, video_easy/, video_hard/ and places/; a stand-in replaces the others"""
     eval_suites: tuple[str, ...] = ("clean", "moderate", "hard")
-    """any suite of either paper (see `make_control`), or Gymnasium ids; by default those of the preset"""
+    """any suite (see `make_control`), or Gymnasium ids; by default those of the preset"""
     eval_every: int = 25_000
     """steps between tests of up to 10 episodes during training; 0 for none"""
     eval_episodes: int = 10
@@ -240,9 +247,11 @@ def make_args(**given: Any) -> Args:
     check_args(args)
     sizes = "num_target_augs", "num_online_augs", "keypoint_updates", "mask_updates", "vai_batch_size", "num_keypoints"
     unsigned = "aux_learning_rate", "adapt_batch_size", "vai_frames", "mask_threshold"
-    check_ranges(args, positive=sizes, fractions=("aux_tau",), unsigned=unsigned)
+    check_ranges(args, positive=(*sizes, "mask_filters"), fractions=("aux_tau",), unsigned=unsigned)
     if args.aux_batch_size < 2:
         raise RunError("--aux-batch-size must be at least 2, for batch normalisation.")
+    if algo == "sada" and not 0 < len(args.strong_augs) <= args.batch_size:
+        raise RunError("--strong-augs needs at least one augmentation, and no more than --batch-size.")
     if algo == "dr" and is_gym_id(env_id):
         raise RunError(
             "--algo dr recolours a DeepMind Control task. Randomise your own environment, and use --algo sac."
@@ -754,11 +763,11 @@ class PAD(Baseline):
 ALGORITHMS["pad"] = PAD
 
 
-# ---------------------------------------- Overlays ----------------------------------------
+# ---------------------------------------- Strong augmentations ----------------------------------------
 
 
 class Places(nn.Module):
-    """Images to blend in, for SODA, SVEA and VAI: up to 10,000 from places/, or a stand-in."""
+    """Images to blend in: up to 10,000 from places/, or a stand-in."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -790,6 +799,39 @@ class Places(nn.Module):
         images = self.images[torch.randint(len(self.images), (len(frames),), device=frames.device)]
         channels = torch.arange(frames.shape[1], device=frames.device) % 3
         return frames.lerp(to_input(images[:, channels], frames.dtype), share)
+
+
+def random_convolution(obs: Tensor, stack: int) -> Tensor:
+    """Filters all frames of a stack with one standard-normal 3 by 3 kernel, and squashes the result."""
+    count, channels = len(obs), obs.shape[1] // stack
+    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device, dtype=obs.dtype)
+    frames = obs.unflatten(1, (stack, channels)).transpose(0, 1).flatten(1, 2)  # (stack, B * 3, H, W)
+    filtered = F.conv2d(F.pad(frames, [1] * 4, mode="replicate"), kernels, groups=count).sigmoid()
+    stacks = filtered.unflatten(1, (count, channels)).transpose(0, 1).flatten(1, 2)
+    return stacks.contiguous(memory_format=torch.channels_last)
+
+
+def rotate_and_shift(obs: Tensor, degrees: float, reach: int) -> Tensor:
+    """Turns each stack by up to `degrees` and moves it by up to `reach` pixels. Its border fills the gaps."""
+    count, size = len(obs), obs.shape[-1]
+    angle = math.radians(degrees) * (2 * torch.rand((count, 1, 1), device=obs.device) - 1)
+    moves = torch.randint(-reach, reach + 1, (2, count, 1), device=obs.device)
+    x, y = (torch.arange(size, device=obs.device) + moves).clamp(0, size - 1) * (2 / (size - 1)) - 1
+    x, y = x[:, None, :], y[:, :, None]
+    grid = torch.stack([angle.cos() * x - angle.sin() * y, angle.sin() * x + angle.cos() * y], dim=3)
+    return F.grid_sample(obs.float(), grid, padding_mode="border", align_corners=True).to(obs.dtype)
+
+
+def strong_view(obs: Tensor, places: Places, args: Args) -> Tensor:
+    """Gives each of `--strong-augs` an equal share of a batch, whose order is random already."""
+    parts, reach = [], round(obs.shape[-1] * 16 / 84)
+    for kind, part in zip(args.strong_augs, obs.tensor_split(len(args.strong_augs)), strict=True):
+        part = random_convolution(part, args.frame_stack) if "conv" in kind else part
+        part = places.blend(part) if "overlay" in kind else part
+        if "rotate" in kind or "shift" in kind:
+            part = rotate_and_shift(part, 180 * ("rotate" in kind), reach * ("shift" in kind))
+        parts.append(part)
+    return torch.cat(parts).contiguous(memory_format=torch.channels_last)
 
 
 # ---------------------------------------- SODA ----------------------------------------
@@ -852,16 +894,6 @@ ALGORITHMS["soda"] = SODA
 
 
 # ---------------------------------------- SVEA ----------------------------------------
-
-
-def random_convolution(obs: Tensor, stack: int) -> Tensor:
-    """Filters all frames of a stack with one standard-normal 3 by 3 kernel, and squashes the result."""
-    count, channels = len(obs), obs.shape[1] // stack
-    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device, dtype=obs.dtype)
-    frames = obs.unflatten(1, (stack, channels)).transpose(0, 1).flatten(1, 2)  # (stack, B * 3, H, W)
-    filtered = F.conv2d(F.pad(frames, [1] * 4, mode="replicate"), kernels, groups=count).sigmoid()
-    stacks = filtered.unflatten(1, (count, channels)).transpose(0, 1).flatten(1, 2)
-    return stacks.contiguous(memory_format=torch.channels_last)
 
 
 class SVEA(Baseline):
@@ -1153,6 +1185,87 @@ class FirstVAI(VAI):
 ALGORITHMS["vai"], FIRST_REVISIONS["vai"] = VAI, FirstVAI
 
 
+# ---------------------------------------- SADA ----------------------------------------
+
+
+class SADA(Baseline):
+    """Almuzairee, Hansen and Christensen, "A Recipe for Unbounded Data Augmentation in Visual RL", RLC 2024."""
+
+    preset, flags, defaults = "ear", ("strong_augs",), {"augmentation": "shift"}
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.places = Places()
+
+    def load_data(self) -> dict[str, Any] | None:
+        overlay = any("overlay" in kind for kind in self.args.strong_augs)
+        return self.places.load(self.args, self.args.image_size, self.device) if overlay else None
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        """Critic and actor both learn from strong views too. The target, and the Q that judges the actor, see none."""
+        target, obs = self.target(batch), self.pixels(batch.obs)
+        features = self.agent.encoder(torch.cat([obs, strong_view(obs, self.places, self.args)]))
+        codes, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
+        q = self.critic(codes, batch.action.repeat(2, 1))
+        return self.sac_losses(q, target.repeat(2), codes[: len(obs)].repeat(2, 1), policy)
+
+
+ALGORITHMS["sada"] = SADA
+
+
+# ---------------------------------------- MaDi ----------------------------------------
+
+
+class DimmingAgent(Agent):
+    """An agent whose Masker gives each pixel of each frame a brightness from 0 to 1."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        widths = obs_shape[0] // args.frame_stack, args.mask_filters, args.mask_filters, 1
+        first, second, last = (nn.Conv2d(*pair, 3, padding=1) for pair in itertools.pairwise(widths))
+        layers = first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last, nn.Sigmoid()
+        self.masker = Mixed(*layers).apply(initialize)
+
+    def masked(self, obs: Tensor) -> Tensor:
+        frames = obs.unflatten(1, (self.args.frame_stack, -1)).flatten(0, 1)
+        masks = self.masker(frames.contiguous(memory_format=torch.channels_last))
+        return (frames * masks).reshape(obs.shape).contiguous(memory_format=torch.channels_last)
+
+    def see(self, frames: Tensor) -> Tensor:
+        return self.masked(super().see(frames))
+
+
+class MaDi(Baseline):
+    """Grooten et al., "MaDi: Learning to Mask Distractions for Generalization in Visual Deep RL", AAMAS 2024."""
+
+    preset, flags, defaults = "ear", ("aux_learning_rate", "mask_filters"), {"augmentation": "shift"}
+    agent_class = DimmingAgent
+    agent: DimmingAgent
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.places = Places()
+        self.add_player("critic", self.agent.masker.parameters(), args.aux_learning_rate)
+
+    def load_data(self) -> dict[str, Any]:
+        return self.places.load(self.args, self.args.image_size, self.device)
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        """SVEA with overlays, behind a mask that the critic's loss alone trains. The target has no mask of its own."""
+        agent = self.agent
+        with torch.no_grad():
+            next_obs = agent.masked(self.pixels(batch.next_obs))
+            target = self.soft_target(batch, agent.encoder(next_obs), self.target_code(next_obs))
+        obs = self.pixels(batch.obs)
+        features = agent.encoder(agent.masked(torch.cat([obs, self.places.blend(obs)])))
+        codes, policy = self.critic.project(features), agent.actor(features[: len(obs)]) if train_actor else None
+        q = self.critic(codes, batch.action.repeat(2, 1))
+        return self.sac_losses(q, target.repeat(2), codes[: len(obs)], policy)
+
+
+ALGORITHMS["madi"] = MaDi
+
+
 # ---------------------------------------- The chosen baseline ----------------------------------------
 
 
@@ -1421,14 +1534,14 @@ class Control(gym.Env):
         return self.last.copy(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        reward = 0.0
+        reward, ended = 0.0, False
         for _ in range(min(self.args.action_repeat, self.args.episode_length - self.time)):
             step = self.task.step(action)
             reward, self.time = reward + step.reward, self.time + 1
-            if step.last():
+            if ended := step.last() or bool(step.reward < self.args.min_reward):
                 break
         self.last = self.frame()
-        return self.last.copy(), reward, step.last(), self.time >= self.args.episode_length, {}
+        return self.last.copy(), reward, ended, self.time >= self.args.episode_length, {}
 
     def render(self) -> Any:
         return self.last.copy() if self.render_mode else None
@@ -1790,6 +1903,45 @@ class GreenScreen(Painted):
         return np.where(green[..., None], next(self.video), frame)
 
 
+# ---------------------------------------- Geometric suites ----------------------------------------
+
+
+class Turned(Control):
+    """The second Generalization Benchmark (Almuzairee et al., 2024): one of 100 turns of the camera in each episode.
+
+    `rotate` rolls it. `shift` aims it at the edge of a rectangle, which moves the body towards the frame's border.
+    """
+
+    # The rectangle's corners, in degrees about the camera's vertical axis and then about its horizontal one.
+    LIMITS = {"walker": (10, -10, 10), "cheetah": (10, -10, 10), "cartpole": (8, -10, 10)}
+    LIMITS |= {"finger": (6, -6, 12), "ball_in_cup": (6, -6, 12)}
+
+    def __init__(self, args: Args, suite: str) -> None:
+        self.turns, domain = np.zeros((100, 3)), args.env_id.split("-")[0]  # about the camera's x, y and z
+        if suite.startswith("rotate"):
+            limit = 90 if suite == "rotate_easy" else 180
+            self.turns[:, 2] = np.linspace(-limit, limit, 100, endpoint=False)
+            definition = f"the camera rolled by up to {limit} degrees"
+        elif domain in self.LIMITS:
+            side, low, high = np.divide(self.LIMITS[domain], 1.5 if suite == "shift_easy" else 1)
+            for axis, corners in enumerate([(low, low, high, high), (-side, side, side, -side)]):
+                self.turns[:, axis] = np.interp(np.arange(100) / 25, range(4), corners, period=4)
+            definition = f"the camera aimed {side:.3g} degrees to a side, or {-low:.3g} down or {high:.3g} up"
+        else:
+            raise RunError(f"the benchmark defines {suite} only for {', '.join(self.LIMITS)}, not for {domain}.")
+        super().__init__(args)
+        self.metadata["suite"] = {"definition": definition}
+
+    def restyle(self) -> None:
+        x, y, z = (cv2.Rodrigues(axis)[0] for axis in np.diag(np.radians(self.np_random.choice(self.turns))))
+        self.turn = z @ y @ x
+
+    def frame(self) -> np.ndarray:
+        axes = self.physics.data.cam_xmat[self.camera_id].reshape(3, 3)
+        axes[:] = axes @ self.turn  # each step of the physics puts the camera back
+        return super().frame()
+
+
 # ---------------------------------------- This script's suites ----------------------------------------
 
 
@@ -1812,6 +1964,8 @@ def make_control(args: Args, suite: str) -> Control:
             return Recolored(args, std=0.1, choices=100)
         case "video_easy" | "video_hard", None:
             return GreenScreen(args, suite)
+        case "rotate_easy" | "rotate_hard" | "shift_easy" | "shift_hard", None:
+            return Turned(args, suite)
         case "distracting", float(intensity):
             return Distracting(args, intensity, sar_videos(intensity))
         case "distracting_static", float(intensity):
@@ -1822,8 +1976,8 @@ def make_control(args: Args, suite: str) -> Control:
             return Distracting(args, intensity, dmcgb_videos(intensity), period=2)
     raise RunError(
         f"unknown suite {suite!r}. Use clean, moderate, hard, color_easy, color_hard, color_fixed, video_easy,"
-        " video_hard, a Gymnasium id, or distracting, distracting_static, dmcgb_distracting, camera, color or"
-        " background with an intensity, as in distracting:0.2."
+        " video_hard, rotate_easy, rotate_hard, shift_easy, shift_hard, a Gymnasium id, or distracting,"
+        " distracting_static, dmcgb_distracting, camera, color or background with an intensity, as in distracting:0.2."
     )
 
 
@@ -1832,10 +1986,10 @@ def make_dmc(
 ) -> Control:
     """`gym.make("sac_dmc_baselines:DMC-v0")`: one suite as a plain environment, with single uint8 frames.
 
-    The settings are image_size, action_repeat, episode_length, fast_render and data_dir. Those that are not
-    given, and the task, follow `run_args`: the settings of the run whose agent is being tested.
+    The settings are image_size, action_repeat, episode_length, min_reward, fast_render and data_dir. Those that are
+    not given, and the task, follow `run_args`: the settings of the run whose agent is being tested.
     """
-    names = "image_size", "action_repeat", "episode_length", "fast_render", "data_dir"
+    names = "image_size", "action_repeat", "episode_length", "min_reward", "fast_render", "data_dir"
     if unknown := settings.keys() - names:
         raise TypeError(f"DMC-v0 takes task, suite, {', '.join(names)}, but not {', '.join(sorted(unknown))}")
     if run_args and not is_gym_id(run_args.env_id):
@@ -2359,7 +2513,7 @@ class Run:
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # absent or damaged
             old = json.loads(path.read_bytes())
             same = old["global_step"] == self.step and old.get("weights", weights) == weights
-            kept = ("random", "cost", "data", "eval", "successes") if same else ("random",)
+            kept = ("random", "idle", "cost", "data", "eval", "successes") if same else ("random", "idle")
             results |= {key: old[key] for key in kept if key in old}
         for record in self.logged_records():
             if record.get("weights") == weights:
@@ -2468,7 +2622,12 @@ def check_args(args: Args) -> None:
     check_common_args(args, is_gym_id(args.env_id))
     sizes = "num_convs", "num_filters", "feature_dim", "hidden_dim", "batch_size", "buffer_size", "eval_envs"
     others = "learning_starts", "policy_frequency", "target_network_frequency", "action_repeat", "init_alpha"
-    check_ranges(args, sizes + others, ("tau", "encoder_tau"), unsigned=("alpha_learning_rate", "episode_length"))
+    unsigned = "alpha_learning_rate", "episode_length"
+    check_ranges(args, sizes + others, ("tau", "encoder_tau", "min_reward"), unsigned)
+    if args.min_reward and is_gym_id(args.env_id):
+        raise RunError(
+            """--min-reward needs a DeepMind Control task. Give DMC-v0 --env-kwargs '{"min_reward": ...}'."""
+        )
     if map_side(args) < 1:
         raise RunError(f"--num-convs {args.num_convs} needs an --image-size of at least {4 * args.num_convs - 1}.")
     if args.buffer_size <= args.frame_stack:

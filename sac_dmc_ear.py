@@ -71,6 +71,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
+StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
 
 
 @dataclass
@@ -109,6 +110,16 @@ class Args:
     """use the factorization block; without it the EAF is the whole feature"""
     dropout: float = 0.5
     """the dropout rate in the factorization block"""
+
+    # Beyond the paper, and off by default
+    residual_block: bool = field(default=False, kw_only=True)
+    """add the block's output to its input, so that the EAF starts as the whole feature and the ESF near 0"""
+    consistency_coef: float = field(default=0.0, kw_only=True)
+    """the weight of the squared distance between the EAFs of two views, which the authors' release has (0.1)"""
+    strong_augs: tuple[StrongAug, ...] = field(default=(), kw_only=True)
+    """SADA's strong augmentations, as a second stream for the critic and the actor"""
+    imitation_coef: float = field(default=0.0, kw_only=True)
+    """the weight of the squared distance from the action on that stream to the action on the first"""
 
     # SAC
     num_convs: int = 11
@@ -153,6 +164,8 @@ class Args:
     """control steps for each agent step; by default 8 on cartpole, 2 on finger and 1 on a Gymnasium id"""
     episode_length: int = 1000
     """control steps in an episode; 0, the default on a Gymnasium id, keeps its own limit"""
+    min_reward: float = field(default=0.0, kw_only=True)
+    """a control step that earns less ends the episode, as a failure; the papers' tasks have 0, and never fail"""
     fast_render: bool = False
     """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
@@ -223,10 +236,14 @@ def make_args(**given: Any) -> Args:
     env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
     args = with_defaults(given, PRESETS[given.get("preset", Args.preset)] | task_defaults(env_id))
     check_args(args)
-    weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength"
+    weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength", "consistency_coef", "imitation_coef"
     check_ranges(args, positive=(), fractions=("dropout", "target_aug_share"), unsigned=weights)
     if not args.factorize and (args.sep_coef or args.recon_coef or args.ess_on == "esf"):
         raise RunError("--no-factorize leaves no ESF, so it needs --sep-coef 0 --recon-coef 0, and no --ess-on esf.")
+    if args.residual_block and not args.factorize:
+        raise RunError("--no-factorize leaves no block, so it takes no --residual-block.")
+    if not bool(args.imitation_coef) <= len(args.strong_augs) <= args.batch_size:
+        raise RunError("--imitation-coef needs --strong-augs, and those can be no more than --batch-size.")
     if args.factorize and args.batch_size * map_side(args) < 2:
         raise RunError("the factorization block normalises over the batch: raise --batch-size.")
     return args
@@ -575,6 +592,77 @@ class SAC(Learner):
             run.log_losses(logs)
 
 
+# ---------------------------------------- Strong augmentations ----------------------------------------
+
+
+class Places(nn.Module):
+    """Images to blend in: up to 10,000 from places/, or a stand-in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.images, self.checksum = torch.empty(0), 0
+
+    def load(self, args: Args, size: int, device: torch.device) -> dict[str, Any]:
+        if folder := data_folder(args.data_dir, "places"):
+            paths = find_files(folder, IMAGE_TYPES)
+            images = np.stack([read_frames(path, size)[0] for path in paths[:: math.ceil(len(paths) / 10_000)]])
+        else:
+            images = np.concatenate([stand_in_video(1000 + i, size, length=2) for i in range(250)])  # no test video
+        self.images, self.checksum = (
+            torch.from_numpy(images).permute(0, 3, 1, 2).to(device),
+            zlib.crc32(images.tobytes()),
+        )
+        source = f"images from {folder.resolve()}" if folder else "stand-in images"
+        say(f"Overlays: {len(images)} {source}" + " (STAND-IN DATA)" * (folder is None))
+        return {"data": f"{len(images)} {source}", "stand_in": folder is None}
+
+    def get_extra_state(self) -> int:
+        return self.checksum
+
+    def set_extra_state(self, state: int) -> None:
+        if self.checksum not in (0, state):
+            raise RunError("this run trained with other overlay images. Give the --data-dir that it began with.")
+
+    def blend(self, frames: Tensor, share: Tensor | float = 0.5) -> Tensor:
+        """Mixes one image into all frames of each (C, H, W) stack in [0, 1]."""
+        images = self.images[torch.randint(len(self.images), (len(frames),), device=frames.device)]
+        channels = torch.arange(frames.shape[1], device=frames.device) % 3
+        return frames.lerp(to_input(images[:, channels], frames.dtype), share)
+
+
+def random_convolution(obs: Tensor, stack: int) -> Tensor:
+    """Filters all frames of a stack with one standard-normal 3 by 3 kernel, and squashes the result."""
+    count, channels = len(obs), obs.shape[1] // stack
+    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device, dtype=obs.dtype)
+    frames = obs.unflatten(1, (stack, channels)).transpose(0, 1).flatten(1, 2)  # (stack, B * 3, H, W)
+    filtered = F.conv2d(F.pad(frames, [1] * 4, mode="replicate"), kernels, groups=count).sigmoid()
+    stacks = filtered.unflatten(1, (count, channels)).transpose(0, 1).flatten(1, 2)
+    return stacks.contiguous(memory_format=torch.channels_last)
+
+
+def rotate_and_shift(obs: Tensor, degrees: float, reach: int) -> Tensor:
+    """Turns each stack by up to `degrees` and moves it by up to `reach` pixels. Its border fills the gaps."""
+    count, size = len(obs), obs.shape[-1]
+    angle = math.radians(degrees) * (2 * torch.rand((count, 1, 1), device=obs.device) - 1)
+    moves = torch.randint(-reach, reach + 1, (2, count, 1), device=obs.device)
+    x, y = (torch.arange(size, device=obs.device) + moves).clamp(0, size - 1) * (2 / (size - 1)) - 1
+    x, y = x[:, None, :], y[:, :, None]
+    grid = torch.stack([angle.cos() * x - angle.sin() * y, angle.sin() * x + angle.cos() * y], dim=3)
+    return F.grid_sample(obs.float(), grid, padding_mode="border", align_corners=True).to(obs.dtype)
+
+
+def strong_view(obs: Tensor, places: Places, args: Args) -> Tensor:
+    """Gives each of `--strong-augs` an equal share of a batch, whose order is random already."""
+    parts, reach = [], round(obs.shape[-1] * 16 / 84)
+    for kind, part in zip(args.strong_augs, obs.tensor_split(len(args.strong_augs)), strict=True):
+        part = random_convolution(part, args.frame_stack) if "conv" in kind else part
+        part = places.blend(part) if "overlay" in kind else part
+        if "rotate" in kind or "shift" in kind:
+            part = rotate_and_shift(part, 180 * ("rotate" in kind), reach * ("shift" in kind))
+        parts.append(part)
+    return torch.cat(parts).contiguous(memory_format=torch.channels_last)
+
+
 # ---------------------------------------- EAR ----------------------------------------
 
 
@@ -634,6 +722,17 @@ class Dropout(nn.Dropout):
         return x * coins.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2).to(x.dtype)
 
 
+class Bypassed(Mixed):
+    """x + block(x). The last normalisation starts with a small gain, so the ESF, -block(x), starts small."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        nn.init.constant_(layers[-1].get_parameter("weight"), 0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
 class FactorizingEncoder(Encoder):
     """E^base, then E^fac. Its output is the EAF."""
 
@@ -648,7 +747,7 @@ class FactorizingEncoder(Encoder):
                 nn.ReLU(inplace=True),
                 Dropout(args.dropout),
             )
-        self.fac = Mixed(*layers[:-2]).apply(initialize)
+        self.fac = (Bypassed if args.residual_block else Mixed)(*layers[:-2]).apply(initialize)
 
     def base(self, obs: Tensor) -> Tensor:
         return super().forward(obs)
@@ -734,10 +833,15 @@ class EAR(SAC):
         pair, opposite, weak = (x.flatten(1, 2).contiguous(memory_format=torch.channels_last) for x in stacks)
         return pair, opposite, weak
 
+    def control_losses(self, batch: Batch, eaf: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
+        """SAC's own, on the EAF."""
+        return self.losses_on(eaf, batch.action, target, train_actor)
+
     def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
         args, encoder, project = self.args, self.agent.encoder, self.critic.project
         assert isinstance(encoder, FactorizingEncoder) and isinstance(self.target_encoder, FactorizingEncoder)
-        if args.aug_strength or args.sep_coef or args.recon_coef or args.ess_coef or args.inverse_coef:
+        weights = args.sep_coef, args.recon_coef, args.ess_coef, args.inverse_coef, args.consistency_coef
+        if args.aug_strength or any(weights):
             pair, opposite, weak = self.views(batch.frames)
             parts = encoder.factorize(pair)
             with torch.no_grad():
@@ -747,14 +851,15 @@ class EAR(SAC):
         else:  # plain SAC, whose two steps have a crop each
             target, parts = self.target(batch), encoder.factorize(self.pixels(batch.obs))
         now = {name: first_rows(part, len(target)) for name, part in parts.items()}  # step t
-        losses, logs = self.losses_on(now["eaf"], batch.action, target, train_actor)
+        losses, logs = self.control_losses(batch, now["eaf"], target, train_actor)
 
         terms = {}
         if args.sep_coef:
             terms["separation"] = args.sep_coef, separation_loss(now["eaf"], now["esf"])
+        if args.recon_coef or args.consistency_coef:
+            other = encoder.base(opposite)
         if args.recon_coef:
-            l_recon = reconstruction_loss(parts["eaf"], parts["esf"], encoder.base(opposite))
-            terms["reconstruction"] = args.recon_coef, l_recon
+            terms["reconstruction"] = args.recon_coef, reconstruction_loss(parts["eaf"], parts["esf"], other)
         if args.ess_coef:
             prediction = self.predictor(project(self.acp(now[args.ess_on], batch.action)))
             goal = next_code if args.ess_on == "eaf" else self.target_critic.project(momentum[args.ess_on])
@@ -762,6 +867,8 @@ class EAR(SAC):
         if args.inverse_coef:
             guess = self.inverse(torch.cat(project(parts["eaf"]).chunk(2), dim=1))
             terms["inverse_dynamics"] = args.inverse_coef, F.mse_loss(guess, batch.action)
+        if args.consistency_coef:
+            terms["consistency"] = args.consistency_coef, F.mse_loss(parts["eaf"].float(), encoder.fac(other).float())
         for name, (weight, term) in terms.items():  # Eq. 6
             losses["critic"], logs[name] = losses["critic"] + weight * term, term
 
@@ -769,8 +876,36 @@ class EAR(SAC):
         return losses, logs | {f"{name}_spread": parts[name][:8].float().std(0).mean() for name in ("eaf", "esf")}
 
 
+# ---------------------------------------- Our recipe ----------------------------------------
+
+
+class Recipe(EAR):
+    """In neither paper: SADA's second stream, whose actions imitate those of the first, much as in SAR's L_div."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.places = Places()
+
+    def load_data(self) -> dict[str, Any] | None:
+        overlay = any("overlay" in kind for kind in self.args.strong_augs)
+        return self.places.load(self.args, self.args.image_size, self.device) if overlay else None
+
+    def control_losses(self, batch: Batch, eaf: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
+        strong = strong_view(self.pixels(batch.obs), self.places, self.args)
+        features = torch.cat([eaf, self.agent.encoder(strong)])
+        codes, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
+        q = self.critic(codes, batch.action.repeat(2, 1))
+        losses, logs = self.sac_losses(q, target.repeat(2), codes[: len(eaf)].repeat(2, 1), policy)
+        if policy is not None and self.args.imitation_coef:
+            teacher, student = policy.mean.tanh().chunk(2)
+            logs["imitation"] = F.mse_loss(student, teacher.detach())
+            for player in "actor", "critic":  # the encoder is the critic's
+                losses[player] = losses[player] + self.args.imitation_coef * logs["imitation"]
+        return losses, logs
+
+
 def make_learner(args: Args, obs_shape: Sequence[int], action_dim: int) -> SAC:
-    learner = EAR(args, obs_shape, action_dim)
+    learner = (Recipe if args.strong_augs else EAR)(args, obs_shape, action_dim)
     return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -1034,14 +1169,14 @@ class Control(gym.Env):
         return self.last.copy(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        reward = 0.0
+        reward, ended = 0.0, False
         for _ in range(min(self.args.action_repeat, self.args.episode_length - self.time)):
             step = self.task.step(action)
             reward, self.time = reward + step.reward, self.time + 1
-            if step.last():
+            if ended := step.last() or bool(step.reward < self.args.min_reward):
                 break
         self.last = self.frame()
-        return self.last.copy(), reward, step.last(), self.time >= self.args.episode_length, {}
+        return self.last.copy(), reward, ended, self.time >= self.args.episode_length, {}
 
     def render(self) -> Any:
         return self.last.copy() if self.render_mode else None
@@ -1853,7 +1988,7 @@ class Run:
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # absent or damaged
             old = json.loads(path.read_bytes())
             same = old["global_step"] == self.step and old.get("weights", weights) == weights
-            kept = ("random", "cost", "data", "eval", "successes") if same else ("random",)
+            kept = ("random", "idle", "cost", "data", "eval", "successes") if same else ("random", "idle")
             results |= {key: old[key] for key in kept if key in old}
         for record in self.logged_records():
             if record.get("weights") == weights:
@@ -1962,7 +2097,12 @@ def check_args(args: Args) -> None:
     check_common_args(args, is_gym_id(args.env_id))
     sizes = "num_convs", "num_filters", "feature_dim", "hidden_dim", "batch_size", "buffer_size", "eval_envs"
     others = "learning_starts", "policy_frequency", "target_network_frequency", "action_repeat", "init_alpha"
-    check_ranges(args, sizes + others, ("tau", "encoder_tau"), unsigned=("alpha_learning_rate", "episode_length"))
+    unsigned = "alpha_learning_rate", "episode_length"
+    check_ranges(args, sizes + others, ("tau", "encoder_tau", "min_reward"), unsigned)
+    if args.min_reward and is_gym_id(args.env_id):
+        raise RunError(
+            """--min-reward needs a DeepMind Control task. Give DMC-v0 --env-kwargs '{"min_reward": ...}'."""
+        )
     if map_side(args) < 1:
         raise RunError(f"--num-convs {args.num_convs} needs an --image-size of at least {4 * args.num_convs - 1}.")
     if args.buffer_size <= args.frame_stack:

@@ -147,6 +147,8 @@ class Args:
     """control steps for each agent step; by default 8 on cartpole, 2 on finger and 1 on a Gymnasium id"""
     episode_length: int = 1000
     """control steps in an episode; 0, the default on a Gymnasium id, keeps its own limit"""
+    min_reward: float = field(default=0.0, kw_only=True)
+    """a control step that earns less ends the episode, as a failure; the papers' tasks have 0, and never fail"""
     fast_render: bool = False
     """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
@@ -955,14 +957,14 @@ class Control(gym.Env):
         return self.last.copy(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        reward = 0.0
+        reward, ended = 0.0, False
         for _ in range(min(self.args.action_repeat, self.args.episode_length - self.time)):
             step = self.task.step(action)
             reward, self.time = reward + step.reward, self.time + 1
-            if step.last():
+            if ended := step.last() or bool(step.reward < self.args.min_reward):
                 break
         self.last = self.frame()
-        return self.last.copy(), reward, step.last(), self.time >= self.args.episode_length, {}
+        return self.last.copy(), reward, ended, self.time >= self.args.episode_length, {}
 
     def render(self) -> Any:
         return self.last.copy() if self.render_mode else None
@@ -1784,7 +1786,7 @@ class Run:
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # absent or damaged
             old = json.loads(path.read_bytes())
             same = old["global_step"] == self.step and old.get("weights", weights) == weights
-            kept = ("random", "cost", "data", "eval", "successes") if same else ("random",)
+            kept = ("random", "idle", "cost", "data", "eval", "successes") if same else ("random", "idle")
             results |= {key: old[key] for key in kept if key in old}
         for record in self.logged_records():
             if record.get("weights") == weights:
@@ -1893,7 +1895,12 @@ def check_args(args: Args) -> None:
     check_common_args(args, is_gym_id(args.env_id))
     sizes = "num_convs", "num_filters", "feature_dim", "hidden_dim", "batch_size", "buffer_size", "eval_envs"
     others = "learning_starts", "policy_frequency", "target_network_frequency", "action_repeat", "init_alpha"
-    check_ranges(args, sizes + others, ("tau", "encoder_tau"), unsigned=("alpha_learning_rate", "episode_length"))
+    unsigned = "alpha_learning_rate", "episode_length"
+    check_ranges(args, sizes + others, ("tau", "encoder_tau", "min_reward"), unsigned)
+    if args.min_reward and is_gym_id(args.env_id):
+        raise RunError(
+            """--min-reward needs a DeepMind Control task. Give DMC-v0 --env-kwargs '{"min_reward": ...}'."""
+        )
     if map_side(args) < 1:
         raise RunError(f"--num-convs {args.num_convs} needs an --image-size of at least {4 * args.num_convs - 1}.")
     if args.buffer_size <= args.frame_stack:

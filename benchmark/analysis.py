@@ -180,7 +180,7 @@ def run_tool(args_class: type, draw: Callable[[Any], Figure], argv: Sequence[str
     args: Any = tyro.cli(args_class, args=argv)
     try:
         prepare(args)
-        torch.manual_seed(args.seed)
+        torch.manual_seed(getattr(args, "seed", 0))
         with matplotlib.style.context(STYLE):
             draw(args).savefig(args.out)
         print(f"Wrote {args.out}")

@@ -14,20 +14,21 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmark import scripts, video
 from benchmark.runs import DAMAGE, final_records
 from benchmark.scripts import SCRIPTS as SCRIPTS
 from benchmark.scripts import open_checkpoint as open_checkpoint
 from benchmark.scripts import run_errors as run_errors
-from ppo_procgen_sar import RunError, add_record, checksum_of, derive_seed, log_record, write_atomically
+from ppo_procgen_sar import GAMES, RunError, add_record, checksum_of, derive_seed, log_record, write_atomically
 
 Record = dict[str, Any]
 
@@ -39,7 +40,7 @@ class Args:
     run_dir: Path
     """the folder of a run"""
     suites: tuple[str, ...]
-    """suites of either paper, or Gymnasium ids"""
+    """any of the suites, or Gymnasium ids"""
     episodes: int = 100
     """episodes per suite"""
     data_dir: Path | None = None
@@ -47,7 +48,7 @@ class Args:
     random: bool = False
     """also play a random policy under the run's settings, as the floor of its task"""
     cost: bool = False
-    """also count the parameters, and time a test on the first suite"""
+    """also count the parameters and an update's arithmetic, and time a test on the first suite"""
     force: bool = False
     """test again what the run already has"""
     cuda: bool = True
@@ -56,6 +57,8 @@ class Args:
     """also record an episode of each suite under videos/, in H.264"""
     video_size: int = 720
     """the height of that video in pixels"""
+    idle: bool = False
+    """also play a policy that does nothing, as a second floor"""
 
     def __post_init__(self) -> None:
         self.run_dir, self.data_dir = scripts.run_folder(self.run_dir), self.data_dir and self.data_dir.expanduser()
@@ -73,6 +76,18 @@ class RandomAgent:
         if self.discrete:
             return self.rng.integers(self.size, size=len(frames))
         return self.rng.uniform(-1, 1, (len(frames), self.size)).astype(np.float32)
+
+
+class IdleAgent:
+    """Always the middle of each action's range or, in Procgen, the action that presses no key."""
+
+    batched = True
+
+    def __init__(self, size: int, discrete: bool) -> None:
+        self.action = np.array(4) if discrete else np.zeros(size, np.float32)
+
+    def act(self, frames: np.ndarray) -> np.ndarray:
+        return np.stack([self.action] * len(frames))
 
 
 def read_results(run_dir: Path) -> Record | None:
@@ -113,6 +128,10 @@ def plan(args: Args, results: Record) -> tuple[list[str], list[str], bool]:
     return lacking(args, list(final_records(results))), floors, cost
 
 
+def lacking_idle(args: Args, results: Record) -> list[str]:
+    return lacking(args, list(results.get("idle", {}).values())) if args.idle else []
+
+
 def read_records(path: Path) -> list[Record]:
     try:
         return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
@@ -151,8 +170,26 @@ def tester_for(suite: str, script: ModuleType, checkpoint: Record, args: Args) -
     return tester, settings
 
 
+def flops_per_update(script: ModuleType, learner: Any, spaces: Sequence[Any]) -> float:
+    """The operations in convolutions and matrix products, averaged over one cycle of the actor."""
+    (channels, *size), stack, cycle = spaces[0], learner.args.frame_stack, learner.args.policy_frequency
+
+    def sample(count: int) -> Any:
+        frames = torch.zeros((count, stack + 1, channels // stack, *size), dtype=torch.uint8)
+        return script.Batch(frames, torch.zeros(count, spaces[1]), *torch.zeros(2, count))
+
+    learner.updates = 0  # after any stages that come before SAC's
+    for module in learner.modules():
+        if isinstance(module, getattr(script, "Places", ())):  # its images may not be on this machine
+            module.images = torch.zeros((1, 3, 1, 1), dtype=torch.uint8)
+    with FlopCounterMode(display=False) as counter:
+        for _ in range(cycle):
+            learner.update(SimpleNamespace(sample=sample))
+    return counter.get_total_flops() / cycle
+
+
 def static_cost(script: ModuleType, checkpoint: Record, run_dir: Path) -> dict[str, float]:
-    """Parameter counts and, for PPO, the median time of a rollout with its update, from the run's log."""
+    """Parameter counts, SAC's arithmetic, and PPO's median time for a rollout with its update, from the run's log."""
     settings = script.Args(**script.read_checkpoint(run_dir)["args"] | {"cuda": False, "compile": False})
     learner = script.make_learner(settings, *checkpoint["spaces"])
     trained = {parameter for player in learner.players.values() for parameter in player}
@@ -160,6 +197,8 @@ def static_cost(script: ModuleType, checkpoint: Record, run_dir: Path) -> dict[s
         "parameters": sum(parameter.numel() for parameter in trained),
         "acting_parameters": sum(parameter.numel() for parameter in learner.agent.parameters()),
     }
+    if checkpoint["script"].startswith("sac_"):
+        cost["flops_per_update"] = flops_per_update(script, learner, checkpoint["spaces"])
     log = EventAccumulator(str(run_dir), {"scalars": 0}).Reload()
     if checkpoint["script"].startswith("ppo_") and "charts/SPS" in log.Tags()["scalars"]:
         gaps = np.diff([event.wall_time for event in log.Scalars("charts/SPS")])
@@ -176,20 +215,23 @@ def describes(stored: Record, checkpoint: Record) -> bool:
 def evaluate_run(args: Args, checkpoint: Record) -> None:
     step, log, results = checkpoint["global_step"], args.run_dir / "evaluations.jsonl", read_results(args.run_dir)
     if results and describes(results, checkpoint):
-        suites, floors, cost = plan(args, results)
-    elif args.random or args.cost:
-        raise RunError(f"--random and --cost need a finished run. Finish {args.run_dir} with --resume.")
+        (suites, floors, cost), idle = plan(args, results), lacking_idle(args, results)
+    elif args.random or args.idle or args.cost:
+        raise RunError(f"--idle, --random and --cost need a finished run. Finish {args.run_dir} with --resume.")
     else:
-        results, floors, cost = None, [], False
+        results, floors, idle, cost = None, [], [], False
         suites = lacking(args, [record for record in read_records(log) if describes(record, checkpoint)])
-    if not (suites or floors or cost or args.capture_video):
+    discrete = checkpoint["script"].startswith("ppo_")
+    if idle and discrete and checkpoint["env_id"] not in GAMES:
+        raise RunError("--idle cannot tell which of a Gymnasium environment's discrete actions does nothing.")
+    if not (suites or floors or idle or cost or args.capture_video):
         print(f"{args.run_dir} has all these tests at step {step}. --force repeats them.")
         return
 
     script = scripts.script_of(checkpoint, args.run_dir)
     agent = script.load_agent(args.run_dir, "cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     filmed = args.suites * args.capture_video
-    needed = dict.fromkeys([*suites, *floors, *filmed, *args.suites[:cost]])
+    needed = dict.fromkeys([*suites, *floors, *idle, *filmed, *args.suites[:cost]])
     testers = {suite: tester_for(suite, script, checkpoint, args) for suite in needed}
 
     def play(player: Any, suite: str, episodes: int = args.episodes) -> Record:
@@ -216,9 +258,12 @@ def evaluate_run(args: Args, checkpoint: Record) -> None:
     if not results:
         return
     for suite in floors:
-        player = RandomAgent(checkpoint["spaces"][1], checkpoint["script"].startswith("ppo_"), checkpoint["seed"])
+        player = RandomAgent(checkpoint["spaces"][1], discrete, checkpoint["seed"])
         record = results.setdefault("random", {})[suite] = play(player, suite)
         save("Random policy", record)
+    for suite in idle:
+        record = results.setdefault("idle", {})[suite] = play(IdleAgent(checkpoint["spaces"][1], discrete), suite)
+        save("Doing nothing", record)
     if cost:
         play(agent, args.suites[0], 1)  # the first episode pays for loading kernels
         start = time.perf_counter()

@@ -7,12 +7,14 @@ family=             # the folder of its runs; in a family, one method name means
 tasks=()            # values of --env-id
 suites=()           # where each finished run is tested
 curve_suites=()     # where it is also tested during training
-seeds=3             # seeds 1 to N
+seeds=3             # how many
+first_seed=1
 steps=500000        # agent steps
 episodes=100        # per suite and run, at the end
 flags=()            # for every training command
 evaluate_flags=()   # for every benchmark.evaluate command
 floor=true          # also measure a random policy on each task
+idle=false          # and one that does nothing
 workers=            # runs at once; by default the launcher decides
 
 usage() {
@@ -27,7 +29,7 @@ usage: $0 [options] [-- flags for every training command]
   --tasks NAME...    these tasks instead
   --suites NAME...   these suites instead
   --methods NAME...  only these methods
-  --seeds N          seeds 1 to N instead
+  --seeds N          this many seeds instead
   --steps N          agent steps instead
   --episodes N       test episodes instead
   --data-dir DIR     holds DAVIS/, video_easy/, video_hard/, places/ and drawerworld/
@@ -59,7 +61,8 @@ mode=run smoke=false python=${PYTHON:-python} runs_dir='' out='' data_dir=''
 [[ $python != */* ]] || python=$(absolute "$python")
 given_tasks=() given_suites=() given_methods=() given_seeds='' given_steps='' given_episodes='' given_workers=''
 launch_flags=() extra_flags=() method_names=() method_commands=()
-declare -A method_is_ppo
+declare -A method_is_ppo method_pins
+pin=''
 [[ $* != *$'\n'* ]] || fail "an argument holds a line break, but each command must fit on one line."
 while (($#)); do
     option=$1 values=()
@@ -110,11 +113,17 @@ line() {
     printf '%s\n' "${words[*]}"
 }
 
+# only_on TASK SUITE STEPS: the methods that follow have just this task, this suite and this length.
+only_on() {
+    pin="$*" tasks+=("$1") suites+=("$2")
+}
+
 # method NAME SCRIPT [FLAG...]: one column of the table. SCRIPT is in the checkout, or a path from here.
 method() {
     local script=$2
     [[ -f $checkout/$script ]] || script=$(absolute "$script")
     method_names+=("$1")
+    method_pins[$1]=$pin
     method_commands+=("$(line "$script" "${@:3}")")
     [[ $script == /* ]] || script=$checkout/$script
     [[ -f $script ]] || fail "the method $1 needs $2, which is neither in the checkout nor in $PWD."
@@ -181,7 +190,7 @@ settle() {
     fi
     if ((${#given_tasks[@]})); then
         distinct_tasks "${given_tasks[@]}"
-    elif $smoke; then
+    elif $smoke && [[ -z $pin ]]; then
         tasks=("${tasks[0]}")
     else
         distinct_tasks "${tasks[@]}"
@@ -209,19 +218,25 @@ command_of() {
 
 # Two commands for each run: one trains it, and one tests it on whichever suites it still lacks.
 commands() {
-    local task name seed suite env_id script train dir tested watched data random folder
+    local task name seed suite env_id script train dir tested watched data random folder own length
     for task in "${tasks[@]}"; do
         env_id=$(full_name "$task") folder=$(folder_name "$task") tested=() watched=() random=()
         for suite in "${suites[@]}"; do tested+=("$(full_name "$task" "$suite")"); done
         for suite in "${curve_suites[@]}"; do watched+=("$(full_name "$task" "$suite")"); done
         if $floor; then random=(--random); fi
+        if $idle; then random+=(--idle); fi
         for name in "${given_methods[@]}"; do
-            script=$(command_of "$name") data=()
+            script=$(command_of "$name") data=() length=$steps
+            if read -ra own <<<"${method_pins[$name]}" && ((${#own[@]})); then
+                [[ ${own[0]} == "$task" ]] || continue
+                watched=("$(full_name "$task" "${own[1]}")") length=${given_steps:-$(size "${own[2]}" 24)}
+                ((${#given_suites[@]})) || tested=("${watched[@]}")
+            fi
             [[ -z $data_dir || ${method_is_ppo[$name]} == true ]] || data=(--data-dir "$data_dir")
             train="$(line "$python") $script $(line "${flags[@]}" --env-id "$env_id" --exp-name "$name" \
-                --total-timesteps "$steps" --eval-episodes "$episodes" --eval-suites "${watched[@]}" "${data[@]}")"
+                --total-timesteps "$length" --eval-episodes "$episodes" --eval-suites "${watched[@]}" "${data[@]}")"
             if $smoke; then train+=" $(smoke_flags "$script" "$name" | xargs)"; fi
-            for ((seed = 1; seed <= seeds; seed++)); do
+            for ((seed = first_seed; seed < first_seed + seeds; seed++)); do
                 dir=$runs_dir/${folder}__${name}__$seed
                 printf '%s ' "$train" && line --seed "$seed" --run-dir "$dir" "${extra_flags[@]}"
                 line "$python" -m benchmark.evaluate --run-dir "$dir" --suites "${tested[@]}" \
@@ -237,7 +252,7 @@ run_grid() {
     settle
     cd "$checkout"
     local status=0 report=("$python" -m benchmark.report "$runs_dir" --out "$out" --methods "${given_methods[@]}")
-    report+=(--tasks "${tasks[@]}" --suites "${suites[@]}" --seeds "$seeds" "$@")
+    report+=(--tasks "${tasks[@]}" --suites "${suites[@]}" --seeds $((first_seed + seeds - 1)) "$@")
     if $smoke; then
         report+=(--note "A smoke run with tiny settings: its numbers mean nothing.")
     elif ((${#extra_flags[@]})); then

@@ -81,7 +81,7 @@ class Job:
         for command, settings in self.commands:
             results = evaluate.read_results(self.run_dir)
             if isinstance(settings, evaluate.Args):
-                if not results or any(evaluate.plan(settings, results)):
+                if not results or any(evaluate.plan(settings, results)) or evaluate.lacking_idle(settings, results):
                     yield command
                 continue
             started = (self.run_dir / "checkpoint.pt").exists()

@@ -12,7 +12,7 @@ from typing import Literal
 import pandas as pd
 import tyro
 
-from benchmark import plots, tables
+from benchmark import boards, plots, tables
 from benchmark.runs import (
     RANDOM,
     WARM_UP,
@@ -61,6 +61,10 @@ class Args:
     """add a column for the end of each --adv-start-step warm-up"""
     costs: bool = False
     """tabulate what `benchmark.evaluate --cost` measured, in place of the scores"""
+    leaderboard: bool = False
+    """rank the methods on the hard suites, with a row for each, in place of the scores"""
+    each_run: bool = False
+    """list each run beside both floors, in place of the scores"""
 
 
 def check(args: Args) -> None:
@@ -68,6 +72,8 @@ def check(args: Args) -> None:
         sys.exit(f"error: unknown --paper {args.paper!r}. Choose from: {', '.join(tables.PAPERS)}.")
     if not 0 <= args.smoothing < 1:
         sys.exit(f"error: --smoothing must be at least 0 and below 1, but it is {args.smoothing}.")
+    if args.costs + args.leaderboard + args.each_run > 1 or (args.each_run and args.metric != "return"):
+        sys.exit("error: choose one of --costs, --leaderboard and --each-run. The last lists only returns.")
     if not args.paths:
         sys.exit("error: name at least one folder of runs.")
     for path in args.paths:
@@ -141,6 +147,10 @@ def report(args: Args) -> str:
 
     if args.costs:
         made = [tables.cost_table(runs, layout)]
+    elif args.leaderboard:
+        made = [boards.leaderboard(runs, scores, layout, args.metric)]
+    elif args.each_run:
+        made = [boards.run_list(runs, layout)]
     else:
         made = [tables.score_table(scores, layout, args.metric)]
         made.append(tables.aggregate_table(scores, layout, reference_of(layout, args)))

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 RANDOM = "random policy"
+IDLE = "doing nothing"
 WARM_UP = "@warm-up"
 # Flags that change neither what a run learns nor how its agent is tested.
 INCIDENTAL = {
@@ -42,6 +43,7 @@ class Run:
     random_tests: list[dict[str, Any]]
     cost: dict[str, float]
     spoiled: tuple[str, ...] = ()  # the suites whose returns are not all finite
+    idle_tests: Sequence[dict[str, Any]] = ()
 
     @property
     def procgen(self) -> bool:
@@ -72,6 +74,7 @@ def summarize(record: dict[str, Any], env_id: str) -> dict[str, Any]:
         "stand_in": bool(record["stand_in"]),
         "episodes": len(record["returns"]),
         "return": mean,
+        "error": stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 and np.isfinite(mean) else np.nan,
         "success": 100 * fmean(successes) if successes else np.nan,
     }
 
@@ -84,12 +87,17 @@ def final_records(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def format_1_defaults(script: str, args: dict[str, Any]) -> dict[str, Any]:
-    """The settings that format 2 added, as a run of format 1 had them."""
+    """The settings that came after format 1, as a run that does not store them had them."""
     added: dict[str, Any] = {"from_pixels": False, "obs_key": "", "env_kwargs": "{}"}
     if script.startswith("ppo_"):
+        added |= {"encoder": "impala", "encoder_width": 1}
         return added | {"reward_gamma": args.get("gamma"), "image_size": 0, "frame_stack": 1}
-    revision = 1 if args.get("algo") in ("soda", "vai") else 2
-    return added | {"overlap": False} | ({"revision": revision} if script == "sac_dmc_baselines" else {})
+    if script == "sac_dmc_baselines":
+        added |= {"revision": 1 if args.get("algo") in ("soda", "vai") else 2, "mask_filters": 32}
+        added |= {"strong_augs": ["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]}
+    if script == "sac_dmc_ear":
+        added |= {"residual_block": False, "consistency_coef": 0.0, "strong_augs": [], "imitation_coef": 0.0}
+    return added | {"overlap": False, "min_reward": 0.0}
 
 
 def read_run(folder: Path) -> Run:
@@ -115,6 +123,7 @@ def read_run(folder: Path) -> Run:
         tests=[test for test in tests if not np.isnan(test["return"])],
         spoiled=tuple(test["suite"] for test in tests if np.isnan(test["return"])),
         random_tests=[summarize(record, env_id) for record in results.get("random", {}).values()],
+        idle_tests=[summarize(record, env_id) for record in results.get("idle", {}).values()],
         cost={key: float(value) for key, value in results.get("cost", {}).items()},
     )
 

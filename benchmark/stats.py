@@ -62,6 +62,11 @@ def interquartile_mean(samples: Sequence[np.ndarray]) -> Estimate:
     return stratified_bootstrap(statistic, samples)
 
 
+def mean_over_tasks(samples: Sequence[np.ndarray]) -> Estimate:
+    """Each task counts once, however many seeds it has."""
+    return stratified_bootstrap(lambda *samples, axis: np.mean([x.mean(axis) for x in samples], 0), samples)
+
+
 def win_rate(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The share of pairs in which x beats y, a tie counting half: Mann and Whitney's U over its maximum."""
     n, m = x.shape[-1], y.shape[-1]

@@ -1,4 +1,4 @@
-"""Any of the 18 algorithms, set up as its script's `train` does, and then trained a round at a time."""
+"""Any of the 20 algorithms, set up as its script's `train` does, and then trained a round at a time."""
 
 import contextlib
 import io

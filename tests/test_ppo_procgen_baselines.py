@@ -54,6 +54,18 @@ def test_sar_without_its_losses_takes_the_baselines_step(algo, mix_styles):
     assert close(flat(method.agent.parameters()) - before, flat(baseline.agent.parameters()) - before)
 
 
+@pytest.mark.parametrize("script, algo", [(sar, {}), *((ppo, {"algo": algo}) for algo in ppo.ALGORITHMS)])
+def test_impoola_averages_the_last_map_and_every_algorithm_trains_it(script, algo):
+    learner = small(script, **algo, encoder="impoola", encoder_width=2, num_minibatches=1, update_epochs=1)
+    agent, batch = learner.agent, batch_for(script, learner, 20)
+    z = agent.encode(learner.pixels(batch.obs))
+    pooled = F.avg_pool2d(agent.late[0](z).relu(), 2).flatten(1)
+    assert pooled.shape == (20, 64) and close(agent.late(z), agent.late[3](pooled).relu())
+    before = copy.deepcopy(agent)
+    update(script, learner, batch)
+    assert not any(map(torch.equal, before.parameters(), agent.parameters()))
+
+
 def test_mixstyle_interpolates_statistics_and_keeps_content():
     learner = small(ppo, algo="mixstyle")
     obs = learner.pixels(batch_for(ppo, learner).obs)

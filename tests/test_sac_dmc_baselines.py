@@ -161,6 +161,74 @@ def test_svea_mixes_clean_and_augmented_critic_losses_against_a_clean_target(kin
     assert close(grads["actor"], gradient_of(clean, learner.players["actor"]))
 
 
+def test_sada_trains_the_actor_on_both_views_but_judges_it_on_the_clean_one(monkeypatch):
+    monkeypatch.setattr(sac.Policy, "sample", lambda self: (self.mean.tanh(), self.log_std.sum(1)))
+    learner = small(sac, algo="sada")
+    agent, batch = learner.agent, batch_for(sac, learner)
+    grads, logs = gradients(learner, batch, True)
+    torch.manual_seed(2)
+    target, obs = learner.target(batch), learner.pixels(batch.obs)
+    views = obs, sac.strong_view(obs, learner.places, learner.args)
+    loss = sum(q_loss(learner, view, batch.action, target) for view in views) / 2
+    assert close(logs["qf_loss"], loss) and close(grads["critic"], gradient_of(loss, learner.players["critic"]))
+    code, alpha = learner.critic.project(agent.encoder(obs)), learner.log_alpha.exp()
+    drawn = [agent.actor(agent.encoder(view)).sample() for view in views]
+    loss = sum((alpha * log_prob - torch.min(*learner.critic(code, action))).mean() for action, log_prob in drawn) / 2
+    assert close(logs["actor_loss"], loss) and close(grads["actor"], gradient_of(loss, agent.actor.parameters()))
+    assert close(grads["alpha"], alpha * (2 - torch.cat([log_prob for _, log_prob in drawn]).mean()))
+
+
+def test_a_rotation_is_opencvs_and_a_shift_repeats_the_border():
+    obs = torch.rand(3, 4, 21, 21)
+    torch.manual_seed(0)
+    turned, moved = sac.rotate_and_shift(obs, 180, 0), sac.rotate_and_shift(obs, 0, 4)
+    torch.manual_seed(0)
+    for stack, actual, degrees in zip(obs, turned, 360 * torch.rand(3) - 180, strict=True):
+        matrix = sac.cv2.getRotationMatrix2D((10, 10), float(degrees), 1)
+        image = sac.cv2.warpAffine(
+            stack.permute(1, 2, 0).numpy(), matrix, (21, 21), borderMode=sac.cv2.BORDER_REPLICATE
+        )
+        assert close(actual.permute(1, 2, 0), image, 0.02)
+    windows = F.pad(obs, [4] * 4, mode="replicate").unfold(2, 21, 1).unfold(3, 21, 1)
+    errors = (windows - moved[:, :, None, None]).abs().amax((1, 4, 5)).flatten(1)
+    assert errors.amin(1).max() < 1e-4 and len(errors.argmin(1).unique()) == 3
+
+
+def test_each_strong_augmentation_has_its_share_of_the_batch(monkeypatch):
+    learner = small(sac, algo="sada", image_size=42)
+    monkeypatch.setattr(sac, "random_convolution", lambda obs, _: obs + 1)
+    monkeypatch.setattr(sac, "rotate_and_shift", lambda obs, degrees, reach: obs + degrees + reach)
+    learner.places.blend = lambda obs: 2 * obs + 10
+    marks = sac.strong_view(torch.zeros(12, 9, 42, 42), learner.places, learner.args)[:, 0, 0, 0]
+    assert marks.tolist() == np.repeat([1, 10, 12, 180, 8, 188], 2).tolist()
+    with pytest.raises(sac.RunError, match="no more than --batch-size"):
+        sac.make_args(algo="sada", batch_size=5)
+
+
+def test_madis_mask_is_trained_by_the_critics_loss_alone():
+    learner = small(sac, algo="madi", mask_filters=4)
+    agent, batch = learner.agent, batch_for(sac, learner)
+    grads, logs = gradients(learner, batch, True)
+
+    def dimmed(obs):
+        return torch.cat([frame * agent.masker(frame) for frame in obs.split(3, dim=1)], dim=1)
+
+    torch.manual_seed(2)
+    after = dimmed(learner.pixels(batch.next_obs))
+    target, obs = (
+        learner.soft_target(batch, agent.encoder(after), learner.target_code(after)),
+        learner.pixels(batch.obs),
+    )
+    overlaid = (obs + learner.places.images[torch.randint(500, (8,))].repeat(1, 3, 1, 1) / 255) / 2
+    loss = sum(q_loss(learner, dimmed(view), batch.action, target) for view in (obs, overlaid)) / 2
+    assert close(logs["qf_loss"], loss) and close(grads["critic"], gradient_of(loss, learner.players["critic"]))
+    assert close(grads["critic"][-count(agent.masker) :], gradient_of(loss, agent.masker.parameters()))
+    clean = learner.losses_on(agent.encoder(dimmed(obs)), batch.action, target, True)[0]["actor"]
+    assert close(grads["actor"], gradient_of(clean, agent.actor.parameters()))
+    assert close(agent.act(batch.obs.numpy()), agent.actor(agent.encoder(dimmed(batch.obs / 255))).mean.tanh())
+    assert count(sac.DimmingAgent(sac.make_args(algo="madi"), (9, 84, 84), 1).masker) == 896 + 9248 + 289
+
+
 def test_vai_transports_features_at_each_keypoint_in_turn():
     learner = small(sac, algo="vai", num_keypoints=3)
     net, pairs = learner.transporter, batch_for(sac, learner).frames[:, :2]
@@ -236,7 +304,9 @@ def test_each_resumes_on_the_real_task_as_if_never_stopped(algo, tmp_path):
     train(sac, flags + "--total-timesteps 12", tmp_path / "parts")
     assert train(sac, "--resume --total-timesteps 16", tmp_path / "parts")["eval"] == whole["eval"]
     assert same(weights(sac, tmp_path / "whole"), weights(sac, tmp_path / "parts"))
-    assert (whole["data"]["training"] or {}).get("stand_in") == (True if algo in ("soda", "vai") else None)
+    assert (whole["data"]["training"] or {}).get("stand_in") == (
+        True if algo in ("soda", "vai", "sada", "madi") else None
+    )
 
 
 def test_vai_resumes_inside_each_stage_and_shows_its_masks(tmp_path, monkeypatch):

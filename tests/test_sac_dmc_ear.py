@@ -25,6 +25,7 @@ def cosine(a, b):
         ("sep_coef", "separation", "eaf"),
         ("recon_coef", "reconstruction", "eaf"),
         ("inverse_coef", "inverse_dynamics", "eaf"),
+        ("consistency_coef", "consistency", "eaf"),
         *[("ess_coef", "state_shift", on) for on in ("eaf", "base", "esf")],
     ],
 )
@@ -47,6 +48,8 @@ def test_each_loss_and_its_route_are_equations_1_to_6(coef, term, on):
     elif term == "reconstruction":
         other_t, other_next = encoder.late(encoder.early(opposite)).split(8)
         loss = (eaf_t + esf_next - other_t) ** 2 + (eaf_next + esf_t - other_next) ** 2
+    elif term == "consistency":
+        loss = (torch.cat([eaf_t, eaf_next]) - encoder.fac(encoder.late(encoder.early(opposite)))) ** 2
     elif term == "state_shift":
         predicted = learner.acp({"eaf": eaf_t, "base": f[:8], "esf": esf_t}[on], batch.action)
         loss = -cosine(learner.predictor(project(predicted)), learner.target_critic.project(momentum[on]))
@@ -60,6 +63,30 @@ def test_each_loss_and_its_route_are_equations_1_to_6(coef, term, on):
     assert close(grads["critic"] - gradient_of(l_rl, players), gradient_of(30 * loss.mean(), players))
     assert gradient_of(loss.mean(), encoder.early.parameters()).norm() > 0
     assert (gradient_of(loss.mean(), encoder.fac.parameters()).norm() > 0) == (on != "base")
+
+
+def test_a_residual_block_starts_with_almost_all_of_the_feature_in_the_eaf():
+    torch.manual_seed(0)
+    encoder = ear.FactorizingEncoder(ear.make_args(preset="sar", residual_block=True, dropout=0.0), 9)
+    parts = encoder.factorize(torch.rand(8, 9, 21, 21))
+    assert close(parts["esf"].std(), 0.01, 0.05) and close(parts["eaf"], parts["base"], 0.2)
+
+
+def test_the_recipes_second_stream_imitates_the_first(monkeypatch):
+    monkeypatch.setattr(ear.Policy, "sample", lambda self: (self.mean.tanh(), self.log_std.sum(1)))
+    plain = NOTHING | {"factorize": False, "aug_strength": 0.0, "augmentation": "none"}
+    learner = small(ear, **plain, strong_augs=("conv", "overlay"), imitation_coef=30.0)
+    sada = small(baselines, algo="sada", augmentation="none", strong_augs=("conv", "overlay"))
+    sada.load_state_dict(learner.state_dict(), strict=False)
+    monkeypatch.setattr(baselines.Policy, "sample", ear.Policy.sample)
+    agent, batch = learner.agent, batch_for(ear, learner)
+    (grads, logs), theirs = gradients(learner, batch, True), gradients(sada, batch, True)[0]
+    torch.manual_seed(2)
+    strong = ear.strong_view(learner.pixels(batch.obs), learner.places, learner.args)
+    loss = ((agent.actor(agent.encoder(strong)).mean.tanh() - torch.tensor(agent.act(batch.obs.numpy()))) ** 2).mean()
+    assert close(logs["imitation"], loss)
+    for player in "actor", "critic":
+        assert close(grads[player] - theirs[player], gradient_of(30 * loss, learner.players[player]))
 
 
 def test_the_cpus_dropout_is_fair_and_independent():

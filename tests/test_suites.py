@@ -15,7 +15,7 @@ import sac_dmc_ear
 import sac_dmc_sar
 
 SUITES = ["color_easy", "color_hard", "video_easy", "video_hard", "moderate", "distracting_static:0.2"]
-SUITES += ["dmcgb_distracting:0.1", "camera:0.3", "color:0.3", "background:0.3"]
+SUITES += ["dmcgb_distracting:0.1", "camera:0.3", "color:0.3", "background:0.3", "rotate_hard", "shift_easy"]
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
 
@@ -68,6 +68,45 @@ def test_a_suite_is_the_same_in_every_script(script, suite):
 def test_distractions_grow_with_intensity(ladder):
     clean = play("clean", range(5), 0)[0]
     assert all(a < b for a, b in itertools.pairwise(np.abs(play(s, range(5), 0)[0] - clean).mean() for s in ladder))
+
+
+@pytest.mark.parametrize("suite, limit", [("rotate_easy", 90), ("rotate_hard", 180)])
+def test_rotating_the_camera_rotates_the_picture(suite, limit):
+    with sac.make_env(settings(), suite) as env:
+        turns = env.unwrapped.turns
+        assert (turns[0, 2], turns[-1, 2], len(turns)) == (-limit, 0.98 * limit, 100) and not turns[:, :2].any()
+        env.unwrapped.turns = turns[turns[:, 2] == -90]
+        frames = [env.reset(seed=0)[0], env.step(np.zeros(6))[0]]
+    with sac.make_env(settings(), "clean") as env:
+        clean = [env.reset(seed=0)[0], env.step(np.zeros(6))[0]]
+    assert np.abs(np.rot90(clean, 1, (2, 3)).astype(int) - frames).mean() < 2
+
+
+@pytest.mark.parametrize("suite, scale", [("shift_easy", 1.5), ("shift_hard", 1)])
+def test_shifts_lie_on_the_benchmarks_rectangle(suite, scale):
+    with sac.make_env(settings(env_id="finger-spin"), suite) as env:
+        x, y, z = scale * env.unwrapped.turns.T
+        assert np.allclose([x[::25], y[::25]], [[-6, -6, 12, 12], [-6, 6, 6, -6]]) and not z.any()
+        assert (np.isclose(abs(y), 6) | np.isclose(abs(x - 3), 9)).all() and len({*zip(x, y, strict=True)}) == 100
+        env.unwrapped.turns = np.array([[12, 6, 0]])
+        env.reset(seed=0)
+        a, b = np.radians([12, 6])
+        assert np.allclose(env.unwrapped.turn[:, 2], [np.cos(a) * np.sin(b), -np.sin(a), np.cos(a) * np.cos(b)])
+    with pytest.raises(sac.RunError, match="not for reacher"):
+        sac.make_env(settings(env_id="reacher-easy"), suite)
+
+
+def test_min_reward_ends_an_episode_at_the_first_control_step_below_it():
+    with sac.make_env(settings(env_id="cartpole-balance", action_repeat=1), "clean") as env:
+        env.reset(seed=0)
+        steps = [env.step(np.full(1, 0.2))[1:3] for _ in range(100)]
+    rewards, ended = np.transpose(steps)
+    last = np.argmax(rewards < 0.6)
+    assert last > 8 and not ended.any()
+    with sac.make_env(settings(env_id="cartpole-balance", min_reward=0.6), "clean") as env:
+        env.reset(seed=0)
+        rewards_cut, ended = np.transpose([env.step(np.full(1, 0.2))[1:3] for _ in range(last // 8 + 1)])
+    assert ended.tolist() == [0] * (last // 8) + [1] and np.isclose(rewards_cut.sum(), rewards[: last + 1].sum())
 
 
 def test_colours_follow_the_benchmarks_distribution():

@@ -29,8 +29,8 @@ def table(capsys):
 
 
 def test_it_covers_all_algorithms():
-    assert len(trial.ALGORITHMS) == 18
-    assert len({(script.SCRIPT, script.parse_args(flags).algo) for script, flags in trial.ALGORITHMS.values()}) == 18
+    assert len(trial.ALGORITHMS) == 20
+    assert len({(script.SCRIPT, script.parse_args(flags).algo) for script, flags in trial.ALGORITHMS.values()}) == 20
 
 
 @pytest.mark.parametrize("name", trial.ALGORITHMS)
@@ -72,7 +72,7 @@ def test_a_process_that_dies_is_one_failed_row(monkeypatch):
 @pytest.mark.parametrize("flags", ["", "--no-compile --no-amp"], ids=["default", "plain"])
 def test_every_algorithm_on_cuda(flags, capsys):
     check.main(flags.split())
-    assert "All 18 passed" in capsys.readouterr().out
+    assert "All 20 passed" in capsys.readouterr().out
 
 
 def test_a_step_of_sac_is_one_graph_and_moves_its_frames_once():

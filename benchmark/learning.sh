@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# In neither paper: does each algorithm learn? One short run of each on the debugging seed, beside both floors.
+source "$(dirname "$0")/grid.sh"
+source "$(dirname "$0")/small.bash"
+
+family=learning seeds=1 first_seed=101 episodes=50 idle=true
+
+only_on starpilot train 40960
+ppo=(--num-levels 4 --image-size 32 --num-envs 32 --num-steps 64 --gamma 0.99 --eval-every 0)
+for algo in ppo rad mixstyle drac ucb_drac meta_drac darl; do
+    method $algo ppo_procgen_baselines.py --algo $algo "${ppo[@]}"
+done
+method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
+
+only_on cartpole-balance clean 10000
+for algo in sac drq svea sada; do
+    method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
+done
+method sar sac_dmc_sar.py "${small[@]}"
+method ear "${small_ear[@]}" "${small[@]}"
+method ear_no_losses "${small_ear[@]}" "${small[@]}" "${no_losses[@]}"
+
+only_on cartpole-balance clean 6000
+for algo in dr curl; do
+    method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
+done
+method pad sac_dmc_baselines.py --algo pad "${small[@]}" --adapt-batch-size 8
+method soda sac_dmc_baselines.py --algo soda "${small[@]}" --aux-batch-size 32
+method madi sac_dmc_baselines.py --algo madi "${small[@]}" --mask-filters 4
+method vai sac_dmc_baselines.py --algo vai "${small[@]}" \
+    --vai-frames 1000 --keypoint-updates 600 --mask-updates 400 --vai-batch-size 8 --num-keypoints 4
+
+only_on DrawerClose Grid 4000
+method drq_drawer sac_dmc_baselines.py --algo drq "${small[@]}" \
+    --min-reward 0 --episode-length 0 --action-repeat 2 --frame-stack 1
+
+full_name() {
+    if [[ $1 == Drawer* ]]; then echo "benchmark.drawerworld:$1-${2:-Grid}-v0"; else echo "${2:-$1}"; fi
+}
+
+run_grid --each-run
