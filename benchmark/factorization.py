@@ -38,6 +38,8 @@ class Args:
     """chooses the episode and the distractions"""
     out: Path = Path("reports/factorization.png")
     """the picture"""
+    episodes: int = 1
+    """episodes to measure on, each with distractions of its own; the first is shown"""
 
 
 def same_states(run: Trained, suites: Sequence[str], steps: int, seed: int) -> tuple[np.ndarray, list[bool]]:
@@ -93,12 +95,13 @@ def draw(args: Args) -> Figure:
     gym = is_gym_id(settings.env_id)
     tests = args.suites or (settings.eval_suites if gym else ("color_hard", "video_easy", "video_hard"))
     suites = list(dict.fromkeys([settings.env_id if gym else "clean", *tests]))
-    episodes, stand_ins = same_states(run, suites, args.steps, args.seed)
+    played = [same_states(run, suites, args.steps, args.seed + index) for index in range(args.episodes)]
+    episodes, stand_ins = np.concatenate([states for states, _ in played], axis=1), played[0][1]
     inputs = [run.agent.see(torch.from_numpy(episode)) for episode in episodes]
     parts = [encoder.factorize(obs) for obs in inputs]
 
     channels = episodes.shape[2] // settings.frame_stack
-    shown = min(args.shown_step, episodes.shape[1] - 1)
+    shown = min(args.shown_step, played[0][0].shape[1] - 1)
     frames = [obs[shown, -channels:].permute(1, 2, 0).numpy() for obs in inputs]
     names = [short_names(settings.env_id, suite)[1] for suite in suites]
     rows = [(run.label, [Cell(*cell) for cell in zip(frames, names, stand_ins, strict=True)])]
@@ -111,7 +114,7 @@ def draw(args: Args) -> Figure:
     return sheet(
         rows,
         f"Colours: each row's first three principal components. Change: the distance from the features on {names[0]},"
-        f" over that between two of the episode's {episodes.shape[1]} states; 0 is agnostic.",
+        f" over that between two of the {episodes.shape[1]} states; 0 is agnostic.",
     )
 
 

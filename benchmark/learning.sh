@@ -13,9 +13,10 @@ done
 method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
 
 only_on cartpole-balance clean 10000
-for algo in sac drq svea sada; do
+for algo in sac drq sada; do
     method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
 done
+method svea sac_dmc_baselines.py --algo svea "${small[@]}" --strong-augmentation overlay
 method sar sac_dmc_sar.py "${small[@]}"
 method ear "${small_ear[@]}" "${small[@]}"
 method ear_no_losses "${small_ear[@]}" "${small[@]}" "${no_losses[@]}"
@@ -28,11 +29,12 @@ method pad sac_dmc_baselines.py --algo pad "${small[@]}" --adapt-batch-size 8
 method soda sac_dmc_baselines.py --algo soda "${small[@]}" --aux-batch-size 32
 method madi sac_dmc_baselines.py --algo madi "${small[@]}" --mask-filters 4
 method vai sac_dmc_baselines.py --algo vai "${small[@]}" \
-    --vai-frames 1000 --keypoint-updates 600 --mask-updates 400 --vai-batch-size 8 --num-keypoints 4
+    --vai-frames 1000 --keypoint-updates 900 --mask-updates 400 --vai-batch-size 8 \
+    --num-keypoints 24 --mask-threshold 0.2
 
-only_on DrawerClose Grid 4000
+only_on DrawerOpen Grid 4000
 method drq_drawer sac_dmc_baselines.py --algo drq "${small[@]}" \
-    --min-reward 0 --episode-length 0 --action-repeat 2 --frame-stack 1
+    --min-reward 0 --episode-length 0 --action-repeat 2 --frame-stack 1 --gamma 0.7 --init-alpha 5 --learning-starts 1000
 
 full_name() {
     if [[ $1 == Drawer* ]]; then echo "benchmark.drawerworld:$1-${2:-Grid}-v0"; else echo "${2:-$1}"; fi

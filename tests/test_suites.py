@@ -74,7 +74,7 @@ def test_distractions_grow_with_intensity(ladder):
 def test_rotating_the_camera_rotates_the_picture(suite, limit):
     with sac.make_env(settings(), suite) as env:
         turns = env.unwrapped.turns
-        assert (turns[0, 2], turns[-1, 2], len(turns)) == (-limit, 0.98 * limit, 100) and not turns[:, :2].any()
+        assert np.allclose(turns, [[0, 0, limit * (i / 50 - 1)] for i in range(100)])
         env.unwrapped.turns = turns[turns[:, 2] == -90]
         frames = [env.reset(seed=0)[0], env.step(np.zeros(6))[0]]
     with sac.make_env(settings(), "clean") as env:
