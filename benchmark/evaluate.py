@@ -180,7 +180,7 @@ def flops_per_update(script: ModuleType, learner: Any, spaces: Sequence[Any]) ->
 
     learner.updates = 0  # after any stages that come before SAC's
     for module in learner.modules():
-        if isinstance(module, getattr(script, "Places", ())):  # its images may not be on this machine
+        if type(module).__name__ == "Places":  # its images may not be on this machine
             module.images = torch.zeros((1, 3, 1, 1), dtype=torch.uint8)
     with FlopCounterMode(display=False) as counter:
         for _ in range(cycle):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# In neither paper: all ten control methods with EAR's network, on the suites of both papers.
+# In neither paper: the ten control methods of the two papers with EAR's network, on the suites of both.
 # It shares runs with EAR Table 2.
 source "$(dirname "$0")/grid.sh"
 

@@ -15,7 +15,8 @@ import torch
 import ppo_procgen_baselines
 import ppo_procgen_sar
 import sac_dmc_ear
-from benchmark import analysis, augmentations, factorization, gallery, gradcam, reconstruct, tsne
+from benchmark import analysis, augmentations, factorization, gallery, gradcam, ratio, reconstruct, tsne
+from benchmark.watch import AGENTS
 
 NAME = r"_$\bad{$ é"  # not valid mathtext
 PPO = "--num-envs 2 --num-steps 16 --num-minibatches 2 --total-timesteps 32 --eval-episodes 1 --eval-suites test"
@@ -296,3 +297,9 @@ def test_bad_input_is_named(bad_runs, monkeypatch, tool, flags, cause):
     with pytest.raises(SystemExit, match=f"^error: .*{re.escape(cause)}"):
         tool.main(flags.split())
     assert not list(bad_runs.glob("reports/*"))
+
+
+def test_only_style_mixing_moves_the_ratio_before_a_step(capsys):
+    ratio.main(["--run-dir", str(AGENTS / "sar_ppo"), "--steps", "4"])
+    without, mixed = (re.findall(r"-?\d\.\d+", line) for line in capsys.readouterr().out.splitlines()[-2:])
+    assert without[:2] == ["0.0000", "0.0000"] and float(mixed[1]) > 0

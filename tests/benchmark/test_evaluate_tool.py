@@ -5,8 +5,10 @@ import shutil
 import imageio.v3 as iio
 import numpy as np
 import pytest
+from helpers import small
 
 import ppo_procgen_baselines
+import sac_dmc_baselines
 import sac_dmc_sar
 from benchmark import evaluate
 
@@ -83,6 +85,23 @@ def test_the_floor_is_played_and_kept_apart_from_the_agent(run):
     floor = results["random"]["clean"]["returns"]
     assert floor != results["eval"]["clean"]
     assert len(floor) == 2 and all(0 < score <= 24 for score in floor)  # at most 1 for each control step
+
+
+def test_doing_nothing_is_a_second_floor(run):
+    play(run, "clean", "--idle", "--random")
+    results = results_of(run)
+    assert results["idle"]["clean"]["returns"] == pytest.approx([24, 24], abs=0.3)  # the pole starts upright
+    assert max(results["random"]["clean"]["returns"]) < 23.5  # and force costs reward
+
+
+def test_the_arithmetic_of_an_update_grows_with_the_batch_and_the_views():
+    def flops(algo, batch_size=8):
+        learner = small(sac_dmc_baselines, algo=algo, batch_size=batch_size, preset="sar")
+        return evaluate.flops_per_update(sac_dmc_baselines, learner, ((9, 21, 21), 2))
+
+    forward = 2 * 8 * 9 * 8 * (9 * 10**2 + 8 * 8**2 + 8 * 6**2)  # the three convolutions, on a batch
+    assert 4 * forward < flops("drq") < 6 * forward  # three passes, and a backward one that skips the pixels
+    assert flops("drq", 16) == 2 * flops("drq") and flops("drq") < flops("sada") < flops("madi")
 
 
 def test_costs_of_darl_have_the_parameters_of_sar_table_3(tmp_path):

@@ -223,3 +223,49 @@ def test_our_rank_of_the_papers_figures_is_the_papers_rank():
 def test_the_figures_of_ear_give_its_column_of_leads(name, leads):
     means = paper_means(name)
     assert (means.pop("ear") - means.max(axis=1)).tolist() == leads
+
+
+def floors_of(**returns):
+    """Both floors on each suite, as benchmark.evaluate stores them."""
+
+    def records(index):
+        about = {"data": "", "stand_in": False}
+        return {s: about | {"suite": s, "definition": s, "returns": pair[index]} for s, pair in returns.items()}
+
+    return {"random": records(0), "idle": records(1)}
+
+
+def test_the_leaderboard_ranks_by_the_hard_suites_and_counts_each_task_once(runs, make):
+    extra = floors_of(**dict.fromkeys(["clean", "color_hard", "video_hard"], ([10, 30], [150, 150])))
+    for name, task, seed, clean, color, video in [
+        ("a", "walker-walk", 1, 900, 100, 300),
+        ("a", "walker-walk", 2, 900, 300, 500),
+        ("a", "cheetah-run", 1, 700, 400, 600),
+        ("b", "walker-walk", 1, 500, 500, 500),
+        ("b", "cheetah-run", 1, 500, 500, 300),
+        ("lacks a task", "walker-walk", 1, 999, 999, 999),
+    ]:
+        cost = {"cost": {"flops_per_update": 2.5e9}} if name == "a" else {}
+        write_run(
+            runs, name, seed, {"clean": clean, "color_hard": color, "video_hard": video}, task, extra=extra | cost
+        )
+    header, *rows = make("--leaderboard")
+    assert header == ["Method", "Seeds", "clean", "color_hard", "video_hard", "all hard", "GFLOP"]
+    assert [[cell.split(" [")[0] for cell in row] for row in rows] == [
+        ["b", "1", "500", "500", "400", "450", "–"],
+        ["a", "2", "800", "300", "500", "400", "2.50"],
+        ["lacks a task", "1", "–", "–", "–", "–", "–"],
+        ["doing nothing", "", "150", "150", "150", "150", "–"],
+        ["random policy", "", "20", "20", "20", "20", "–"],
+    ]
+
+
+def test_a_run_has_learned_only_if_it_is_clearly_above_both_floors(runs, make):
+    write_run(runs, "clear", 1, {"clean": 205}, extra=floors_of(clean=([100, 102], [199, 201])))
+    write_run(runs, "close", 1, {"clean": 204})  # 3 standard errors of the difference are 3 √2 = 4.24
+    write_run(runs, "no floor", 1, {"clean": 900}, task="cheetah-run")
+    assert [[row[0], *row[4:]] for row in make("--each-run")[1:]] == [
+        ["clear", "205 ± 1", "101 ± 1", "200 ± 1", "yes"],
+        ["close", "204 ± 1", "101 ± 1", "200 ± 1", "no"],
+        ["no floor", "900 ± 1", "–", "–", "–"],
+    ]

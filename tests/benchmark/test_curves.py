@@ -1,0 +1,31 @@
+import pandas as pd
+import pytest
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from benchmark import curves
+from benchmark.watch import AGENTS
+
+
+def logged_run(folder, steps, returns, **changes):
+    """A shipped PPO agent, as if it had come this far with these episodes."""
+    with SummaryWriter(str(folder)) as writer:
+        for step, value in returns.items():
+            writer.add_scalar("charts/episodic_return", value, step)
+    torch.save(torch.load(AGENTS / "ppo/checkpoint.pt") | {"global_step": steps} | changes, folder / "checkpoint.pt")
+    return str(folder)
+
+
+def test_points_are_means_of_finished_windows_and_can_be_drawn_again(tmp_path):
+    run = logged_run(tmp_path / "run", 250_000, {64: 1, 100_000: 2, 100_064: 7, 240_000: 99})
+    curves.main([run, "--out", str(tmp_path / "new/first.png")])
+    points = pd.read_csv(tmp_path / "new/first.csv")
+    assert points[["step", "score"]].values.tolist() == [[100_000, 1.5], [200_000, 7]]
+    curves.main([str(tmp_path / "new/first.csv"), "--out", str(tmp_path / "second.png")])
+    assert (tmp_path / "second.png").read_bytes() == (tmp_path / "new/first.png").read_bytes()
+
+
+@pytest.mark.parametrize("changes, message", [({"env_id": "maze"}, "published curves for"), ({}, "no point to draw")])
+def test_a_run_with_nothing_to_compare_is_named(changes, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        curves.main([logged_run(tmp_path, 640, {64: 1}, **changes), "--out", str(tmp_path / "curves.png")])
