@@ -10,21 +10,22 @@ ppo=(--num-levels 4 --image-size 32 --num-envs 32 --num-steps 64 --gamma 0.99 --
 for algo in ppo rad mixstyle drac ucb_drac meta_drac darl; do
     method $algo ppo_procgen_baselines.py --algo $algo "${ppo[@]}"
 done
-method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
 method impoola ppo_procgen_baselines.py --encoder impoola "${ppo[@]}"
 
+only_on starpilot train 81920
+method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
+
 only_on cartpole-balance clean 10000
-for algo in sac drq; do
-    method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
-done
+method sac sac_dmc_baselines.py --algo sac "${small[@]}"
 method sar sac_dmc_sar.py "${small[@]}"
 method ear "${small_ear[@]}" "${small[@]}"
 
 only_on cartpole-balance clean 4000
-for algo in dr curl sada; do
+for algo in dr curl drq sada; do
     method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
 done
 method svea sac_dmc_baselines.py --algo svea "${small[@]}" --strong-augmentation overlay
+method ear_strong "${small_ear[@]}" "${small[@]}" --strong-augs conv overlay --imitation-coef 1
 method pad sac_dmc_baselines.py --algo pad "${small[@]}" --adapt-batch-size 8
 method soda sac_dmc_baselines.py --algo soda "${small[@]}" --aux-batch-size 32
 method madi sac_dmc_baselines.py --algo madi "${small[@]}" --mask-filters 4
