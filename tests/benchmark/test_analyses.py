@@ -300,6 +300,6 @@ def test_bad_input_is_named(bad_runs, monkeypatch, tool, flags, cause):
 
 
 def test_only_style_mixing_moves_the_ratio_before_a_step(capsys):
-    ratio.main(["--run-dir", str(AGENTS / "sar_ppo"), "--steps", "4"])
+    ratio.main(["--run-dir", str(AGENTS / "ppo"), "--steps", "4"])
     without, mixed = (re.findall(r"-?\d\.\d+", line) for line in capsys.readouterr().out.splitlines()[-2:])
     assert without[:2] == ["0.0000", "0.0000"] and float(mixed[1]) > 0

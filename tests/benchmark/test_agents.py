@@ -1,0 +1,48 @@
+"""The trained agents that ship, and the tool that shows them."""
+
+import re
+
+import imageio.v3 as iio
+import numpy as np
+import pytest
+import torch
+
+import sac_dmc_baselines as sac
+from benchmark import watch
+
+
+def test_the_agents_balance_the_pole_for_longer_than_doing_nothing(tmp_path, capsys):
+    watch.main(["--suites", "clean", "moderate", "--size", "40", "--out", str(tmp_path / "new/agents.gif")])
+    printed = capsys.readouterr().out
+    returns = dict(re.findall(r"(\w+), clean: return (\d+)", printed))
+    assert returns.keys() == {"sac", "sar", "ear"} and min(map(int, returns.values())) > 150  # doing nothing has 122
+    assert printed.count("moderate (stand-in)") == 3
+    frames = iio.imread(tmp_path / "new/agents.gif")
+    assert len(frames) > 150 / 12 and frames.shape[1:3] == (3 * (40 + 2 * watch.LINE + 2), 2 * 42)
+    assert sum(path.stat().st_size for path in watch.AGENTS.rglob("*")) < 10e6
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [(["--out", "agents.png"], "in .gif"), (["--suites", "colour"], "unknown suite"), (["--steps", "0"], "--steps")],
+)
+def test_bad_input_is_named(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        watch.main(flags)
+
+
+def test_vais_masks_keep_the_pole_and_little_else():
+    agent, rng, frames = sac.load_agent(watch.AGENTS / "vai"), np.random.default_rng(0), []
+    with sac.make_env(agent.args, "clean") as env:
+        for seed in range(20):
+            env.reset(seed=seed)
+            over = False
+            while not over:
+                obs, _, over, *_ = env.step(rng.uniform(-1, 1, 1))
+                frames.append(obs[-3:])
+    frames = torch.from_numpy(np.stack(frames)).float()
+    kept = agent.masked(frames[:, None], torch.float32)[:, 0].sum(1) > frames.sum(1) / 2
+    body = frames[:, 0] > frames[:, 2] + 25  # orange, before blue
+    pole = body & ((body.sum(2, keepdim=True) >= 4).cumsum(1) == 0)  # above the first row as wide as the cart
+    assert pole.sum() > 10 * len(frames)
+    assert kept[pole].float().mean() > 0.98 and kept[~body].float().mean() < 0.05
