@@ -95,6 +95,8 @@ class Args:
     """meta_drac: the largest norm of the meta-gradient"""
     domain_coef: float = 0.9
     """darl: d, the weight of the level classifier's loss"""
+    revision: Literal[1, 2] = field(default=2, kw_only=True)
+    """darl: 2 normalises what the classifier reads; 1 is what runs of format 1 began with"""
 
     # PPO
     encoder: Literal["impala", "impoola"] = field(default="impala", kw_only=True)
@@ -792,7 +794,7 @@ def reversal_schedule(progress: float) -> float:
 class DARL(Baseline):
     """Li et al., "Domain Adversarial Reinforcement Learning", 2021: features from which no level can be told."""
 
-    flags = ("domain_coef",)
+    flags = ("domain_coef", "revision")
 
     def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
         super().__init__(args, obs_shape, num_actions)
@@ -803,6 +805,8 @@ class DARL(Baseline):
     def losses(self, batch: Batch) -> tuple[Losses, Losses]:
         hidden = self.agent.late(self.features(self.pixels(batch.obs))).float()
         loss, logs = ppo_loss(*self.agent.heads(hidden), batch, self.args)
+        if self.args.revision == 2:  # or the encoder raises this loss without bound, by inflating its features
+            hidden = F.layer_norm(hidden, hidden.shape[1:])
         logits = self.classifier(reverse_gradient(hidden, self.reversal))
         logs["domain"] = F.cross_entropy(logits, batch.level)
         logs["domain_accuracy"] = (logits.argmax(1) == batch.level).float().mean()
@@ -1730,7 +1734,7 @@ RESUMABLE = (
 
 def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """What a run of format 1 did, where that is not today's default."""
-    return {"reward_gamma": stored["gamma"]}
+    return {"reward_gamma": stored["gamma"]} | ({"revision": 1} if stored.get("algo") == "darl" else {})
 
 
 def check_args(args: Args) -> None:

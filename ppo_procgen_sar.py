@@ -1537,7 +1537,7 @@ RESUMABLE = (
 
 def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """What a run of format 1 did, where that is not today's default."""
-    return {"reward_gamma": stored["gamma"]}
+    return {"reward_gamma": stored["gamma"]} | ({"revision": 1} if stored.get("algo") == "darl" else {})
 
 
 def check_args(args: Args) -> None:

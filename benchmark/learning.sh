@@ -7,15 +7,16 @@ family=learning seeds=1 first_seed=101 episodes=50 idle=true
 
 only_on starpilot train 40960
 ppo=(--num-levels 4 --image-size 32 --num-envs 32 --num-steps 64 --gamma 0.99 --eval-every 0)
-for algo in ppo rad mixstyle darl; do
+for algo in ppo rad mixstyle meta_drac; do
     method $algo ppo_procgen_baselines.py --algo $algo "${ppo[@]}"
 done
 method impoola ppo_procgen_baselines.py --encoder impoola "${ppo[@]}"
 
 only_on starpilot train 81920
-for algo in drac ucb_drac meta_drac; do
+for algo in drac darl; do
     method $algo ppo_procgen_baselines.py --algo $algo "${ppo[@]}"
 done
+method ucb_drac ppo_procgen_baselines.py --algo ucb_drac "${ppo[@]}" --ucb-coef 5 # with 0.1 it never tries a second one
 method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
 
 only_on cartpole-balance clean 10000

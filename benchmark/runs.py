@@ -89,11 +89,13 @@ def final_records(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def format_1_defaults(script: str, args: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after format 1, as a run that does not store them had them."""
     added: dict[str, Any] = {"from_pixels": False, "obs_key": "", "env_kwargs": "{}"}
+    if script.endswith("_baselines"):
+        added |= {"revision": 1 if args.get("algo") in ("darl", "soda", "vai") else 2}
     if script.startswith("ppo_"):
         added |= {"encoder": "impala", "encoder_width": 1}
         return added | {"reward_gamma": args.get("gamma"), "image_size": 0, "frame_stack": 1}
     if script == "sac_dmc_baselines":
-        added |= {"revision": 1 if args.get("algo") in ("soda", "vai") else 2, "mask_filters": 32}
+        added |= {"mask_filters": 32}
         added |= {"strong_augs": ["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]}
     if script == "sac_dmc_ear":
         added |= {"residual_block": False, "consistency_coef": 0.0, "strong_augs": [], "imitation_coef": 0.0}

@@ -123,7 +123,7 @@ def test_a_term_added_at_the_end_of_the_losses_is_never_skipped(script, end, set
 @pytest.mark.parametrize(
     "script, title",
     [(PPO_BASELINES, title) for title in ("RAD", "MixStyle", "DrAC", "DARL")]
-    + [(SAC_BASELINES, title) for title in ("DR", "CURL", "DrQ", "PAD", "SODA", "SVEA", "VAI")],
+    + [(SAC_BASELINES, title) for title in ("DR", "CURL", "DrQ", "PAD", "SODA", "SVEA", "VAI", "SADA", "MaDi")],
     ids=lambda value: getattr(value, "SCRIPT", value),
 )
 def test_deleting_a_baselines_section_leaves_a_script_that_runs(script, title, tmp_path):

@@ -185,13 +185,17 @@ def test_the_meta_gradient_is_applied_and_only_it_sees_the_last_tenth():
     assert not torch.equal(after, before) and not torch.equal(after, flat(other.augmenter.parameters()))
 
 
-def test_darl_trains_the_classifier_and_reverses_its_gradient_for_the_encoder():
-    darl, plain = small(ppo, algo="darl", total_timesteps=1000, num_minibatches=1), small(ppo)
+@pytest.mark.parametrize("revision", [1, 2])
+def test_darl_trains_the_classifier_and_reverses_its_gradient_for_the_encoder(revision):
+    darl, plain = small(ppo, algo="darl", total_timesteps=1000, num_minibatches=1, revision=revision), small(ppo)
     batch = batch_for(ppo, darl)
     darl.update(batch, 100)
     plain.agent.load_state_dict(darl.agent.state_dict())
     agent, size = darl.agent, count(darl.agent)
-    logits = darl.classifier(agent.late(agent.encode(batch.obs.permute(0, 3, 1, 2))))
+    hidden = agent.late(agent.encode(batch.obs.permute(0, 3, 1, 2)))
+    if revision == 2:
+        hidden = (hidden - hidden.mean(1, True)) / (hidden.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
+    logits = darl.classifier(hidden)
     loss = -0.9 * Categorical(logits=logits).log_prob(batch.level).mean()
     grads = gradients(darl, batch)[0]["agent"]
     assert close(grads[size:], gradient_of(loss, darl.classifier.parameters()))

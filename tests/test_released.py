@@ -10,7 +10,7 @@ import types
 
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, close, every_script, flat, is_ppo, toy_flags, train, weights
+from helpers import ROOT, SCRIPTS, TINY_PPO, close, every_script, flat, is_ppo, toy_flags, train, weights
 
 from benchmark import launch, runs
 
@@ -77,6 +77,16 @@ def test_a_corrected_baseline_goes_on_as_it_began(algo, tmp_path, monkeypatch):
     assert train(script, "--resume --total-timesteps 24", tmp_path)["args"]["revision"] == 1
     start, end = (flat(state[name] for name in later) for state in (before, weights(script, tmp_path)))
     assert close(end - start, flat(later.values()) - start, 0.02)
+
+
+def test_darl_of_format_1_resumes_without_normalised_features(tmp_path):
+    script = SCRIPTS[1]
+    assert train(script, TINY_PPO + "--algo darl --total-timesteps 32", tmp_path)["args"]["revision"] == 2
+    checkpoint = torch.load(tmp_path / "checkpoint.pt")
+    del checkpoint["args"]["revision"]
+    torch.save(checkpoint | {"format": 1}, tmp_path / "checkpoint.pt")
+    assert train(script, "--resume --total-timesteps 64", tmp_path)["args"]["revision"] == 1
+    assert runs.format_1_defaults(script.SCRIPT, checkpoint["args"])["revision"] == 1
 
 
 def test_a_grid_goes_on_with_its_runs_of_format_1(tmp_path):
