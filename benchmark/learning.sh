@@ -20,15 +20,17 @@ method ucb_drac ppo_procgen_baselines.py --algo ucb_drac "${ppo[@]}" --ucb-coef 
 method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
 
 only_on cartpole-balance clean 10000
-method sac sac_dmc_baselines.py --algo sac "${small[@]}"
+for algo in sac drq; do
+    method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
+done
+method svea sac_dmc_baselines.py --algo svea "${small[@]}" --strong-augmentation overlay
 method sar sac_dmc_sar.py "${small[@]}"
 method ear "${small_ear[@]}" "${small[@]}"
 
 only_on cartpole-balance clean 4000
-for algo in dr curl drq sada; do
+for algo in dr curl sada; do
     method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
 done
-method svea sac_dmc_baselines.py --algo svea "${small[@]}" --strong-augmentation overlay
 method ear_strong "${small_ear[@]}" "${small[@]}" --strong-augs conv overlay --imitation-coef 1
 method pad sac_dmc_baselines.py --algo pad "${small[@]}" --adapt-batch-size 8
 method soda sac_dmc_baselines.py --algo soda "${small[@]}" --aux-batch-size 32

@@ -1,4 +1,4 @@
-# The settings with which one CPU core learns cartpole-balance in minutes, for generalization.sh and learning.sh.
+# The settings with which one CPU core learns cartpole-balance in minutes, for the three grids that need no GPU.
 # They were chosen on seed 101, by scores on `clean` alone. docs/results.md describes the task.
 small=(
     --min-reward 0.6 --episode-length 504 --action-repeat 12 --fast-render --image-size 48 --frame-stack 2
