@@ -2120,7 +2120,7 @@ def check_sizes(args: Args) -> None:
     check_memory(weights, device, "lower --image-size, --hidden-dim, --feature-dim or --num-filters", "the networks")
     sample = args.frame_stack * frame_size(args) ** 2 + cells * (args.num_convs + 1) + 4 * args.hidden_dim
     for name, count in vars(args).items():  # a method may have batches of its own, or several copies of this one
-        if name == "batch_size" or (name.endswith(("_batch_size", "_augs")) and count != getattr(Args, name)):
+        if name == "batch_size" or (re.fullmatch(r".*_batch_size|num_.*_augs", name) and count != getattr(Args, name)):
             needed = weights + dtype.itemsize * sample * count * (args.batch_size if name.endswith("_augs") else 1)
             check_memory(needed, device, f"lower {flag(name)}, --image-size or --frame-stack", "networks and a batch")
 

@@ -193,3 +193,20 @@ def test_with_overlap_a_seed_still_fixes_the_run(tmp_path):
     a, b, c = (torch.load(tmp_path / name / "replay/0.pt") for name in "abc")
     assert all(map(torch.equal, a, b)) and same(weights(SAC_SAR, tmp_path / "a"), weights(SAC_SAR, tmp_path / "b"))
     assert all(torch.equal(x[:10], y[:10]) for x, y in zip(a, c, strict=True))  # the random steps, frames included
+
+
+@pytest.mark.parametrize(
+    "script, own",
+    [
+        (SCRIPTS[3], "--imitation-coef 1 --residual-block --consistency-coef 0.1"),
+        (SCRIPTS[4], "--algo sada"),
+    ],
+    ids=["ear", "sada"],
+)
+def test_a_run_with_chosen_strong_augmentations_resumes_as_if_never_stopped(script, own, tmp_path):
+    flags = TINY_CONTROL + f"{own} --strong-augs overlay rotate "
+    whole = train(script, flags + "--total-timesteps 16", tmp_path / "whole")
+    train(script, flags + "--total-timesteps 12", tmp_path / "parts")
+    train(script, "--resume --total-timesteps 16", tmp_path / "parts")
+    assert whole["args"]["strong_augs"] == ["overlay", "rotate"] and whole["data"]["training"]["stand_in"]
+    assert same(weights(script, tmp_path / "whole"), weights(script, tmp_path / "parts"))
