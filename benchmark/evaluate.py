@@ -21,7 +21,8 @@ import numpy as np
 import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from benchmark import scripts, video
 from benchmark.runs import DAMAGE, final_records
@@ -170,6 +171,18 @@ def tester_for(suite: str, script: ModuleType, checkpoint: Record, args: Args) -
     return tester, settings
 
 
+class FlopCounter(TorchDispatchMode):
+    """torch's own formulas. Its FlopCounterMode also hooks each module, and fails on a slice taken under `no_grad`."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
 def flops_per_update(script: ModuleType, learner: Any, spaces: Sequence[Any]) -> float:
     """The operations in convolutions and matrix products, averaged over one cycle of the actor."""
     (channels, *size), stack, cycle = spaces[0], learner.args.frame_stack, learner.args.policy_frequency
@@ -182,10 +195,10 @@ def flops_per_update(script: ModuleType, learner: Any, spaces: Sequence[Any]) ->
     for module in learner.modules():
         if type(module).__name__ == "Places":  # its images may not be on this machine
             module.images = torch.zeros((1, 3, 1, 1), dtype=torch.uint8)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounter() as counter:
         for _ in range(cycle):
             learner.update(SimpleNamespace(sample=sample))
-    return counter.get_total_flops() / cycle
+    return counter.total / cycle
 
 
 def static_cost(script: ModuleType, checkpoint: Record, run_dir: Path) -> dict[str, float]:
