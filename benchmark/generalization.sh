@@ -1,21 +1,22 @@
 #!/usr/bin/env bash
-# In neither paper: does it generalize at a size that one CPU core trains in about an hour?
+# In neither paper: do SAR and EAR generalize, at a size that two CPU cores train in under two hours?
 # All methods have the same small network. docs/results.md says how the settings were chosen.
 source "$(dirname "$0")/grid.sh"
+source "$(dirname "$0")/small.bash"
 
-family=generalization seeds=3 steps=4000 episodes=20
+family=small_control seeds=5 steps=8000 episodes=20 idle=true evaluate_flags=(--cost)
 tasks=(cartpole-balance)
-suites=(clean color_hard video_easy video_hard) curve_suites=(clean)
+suites=(clean color_hard video_easy video_hard moderate hard {rotate,shift}_{easy,hard}) curve_suites=(clean)
 flags=(
-    --preset sar --image-size 32 --num-filters 16 --hidden-dim 128 --augmentation shift
-    --episode-length 240 --fast-render --batch-size 64 --learning-starts 500
-    --gamma 0.9 --tau 0.05 --policy-frequency 1 --target-network-frequency 1
+    "${small[@]}" --eval-every 0
+    --gamma 0.93 --init-alpha 0.5 --tau 0.2 --encoder-tau 0.2 --policy-frequency 1 --target-network-frequency 1
 )
 
 method sac sac_dmc_baselines.py --algo sac
-method svea sac_dmc_baselines.py --algo svea
+method drq sac_dmc_baselines.py --algo drq
+method svea sac_dmc_baselines.py --algo svea --strong-augmentation overlay
 method sar sac_dmc_sar.py
-method ear_no_losses sac_dmc_ear.py --dropout 0 --sep-coef 0 --recon-coef 0 --ess-coef 0
-method ear sac_dmc_ear.py --dropout 0
+method ear_no_losses "${small_ear[@]}" "${no_losses[@]}"
+method ear "${small_ear[@]}"
 
-run_grid
+run_grid --leaderboard

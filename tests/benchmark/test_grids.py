@@ -191,10 +191,15 @@ def test_control_smoke_run_reaches_the_sweep_and_rebuilds_from_results_alone(tmp
     assert read_csv(tmp_path / "second" / "scores.csv") == rows
 
 
-def test_the_documented_generalization_table_is_rebuilt_from_the_kept_results(tmp_path):
-    done = grid("generalization", "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
+def table_rows(path):
+    lines = re.sub("[`†]", "", path.read_text(encoding="utf-8")).splitlines()
+    return [re.findall(r"\| *([^|]*?) *(?=\|)", line) for line in lines if line.startswith("| ")]
+
+
+@pytest.mark.parametrize("name, rows", [("generalization", 8), ("learning", 23)])
+def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_path):
+    done = grid(name, "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    interval = r"\| (\d+ \[\d+, \d+\])"
-    rebuilt = re.findall(interval, (tmp_path / "report.md").read_text(encoding="utf-8"))  # suite by suite
-    documented = re.findall(interval, (ROOT / "docs/results.md").read_text(encoding="utf-8"))  # method by method
-    assert len(rebuilt) == 20 and documented == [cell for method in range(5) for cell in rebuilt[method::5]]
+    rebuilt, documented = table_rows(tmp_path / "report.md"), table_rows(ROOT / "docs/results.md")
+    start = documented.index(rebuilt[0])
+    assert len(rebuilt) == 1 + rows and documented[start : start + len(rebuilt)] == rebuilt
