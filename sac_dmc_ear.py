@@ -71,7 +71,9 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
+StrongAug = Literal[
+    "none", "jitter", "jitter_overlay", "conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"
+]
 
 
 @dataclass
@@ -112,14 +114,16 @@ class Args:
     """the dropout rate in the factorization block"""
 
     # Beyond the paper, and off by default
+    recipe: bool = field(default=False, kw_only=True)
+    """our own method in place of EAR: plain SAC, and a student that imitates it; this sets the defaults in `RECIPE`"""
     residual_block: bool = field(default=False, kw_only=True)
     """add the block's output to its input, so that the EAF starts as the whole feature and the ESF near 0"""
     consistency_coef: float = field(default=0.0, kw_only=True)
     """the weight of the squared distance between the EAFs of two views, which the authors' release has (0.1)"""
     strong_augs: tuple[StrongAug, ...] = field(default=(), kw_only=True)
-    """SADA's strong augmentations, as a second stream for the critic and the actor"""
-    imitation_coef: float = field(default=0.0, kw_only=True)
-    """the weight of the squared distance from the action on that stream to the action on the first"""
+    """train a student, which acts in tests, to imitate the agent under these augmentations; they share each batch"""
+    student_learning_rate: float = field(default=5e-4, kw_only=True)
+    """the student's learning rate"""
 
     # SAC
     num_convs: int = 11
@@ -220,9 +224,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
     "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
 }
+RECIPE: dict[str, Any] = {"strong_augs": ("none", "jitter", "overlay", "jitter_overlay", "rotate", "shift")}
+RECIPE |= {"exp_name": "recipe", "factorize": False, "aug_strength": 0.0}
+RECIPE |= {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
 # The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
 STOCK = PRESETS["ear"] | {"action_repeat": 4, "episode_length": 1000}
-STOCK["eval_suites"] = ("clean", "color_hard", "video_easy")
+STOCK |= {"eval_suites": ("clean", "color_hard", "video_easy"), "strong_augs": (), "exp_name": "ear", "factorize": True}
+STOCK |= {"aug_strength": 1.0, "sep_coef": 0.01, "recon_coef": 1.0, "ess_coef": 0.2}
 
 
 def task_defaults(env_id: str) -> dict[str, Any]:
@@ -234,16 +242,17 @@ def task_defaults(env_id: str) -> dict[str, Any]:
 def make_args(**given: Any) -> Args:
     """The given settings, with the paper's for this task in place of the others."""
     env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
-    args = with_defaults(given, PRESETS[given.get("preset", Args.preset)] | task_defaults(env_id))
+    method = RECIPE if given.get("recipe", Args.recipe) else {}
+    args = with_defaults(given, PRESETS[given.get("preset", Args.preset)] | method | task_defaults(env_id))
     check_args(args)
-    weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength", "consistency_coef", "imitation_coef"
-    check_ranges(args, positive=(), fractions=("dropout", "target_aug_share"), unsigned=weights)
+    weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength", "consistency_coef"
+    check_ranges(args, ("student_learning_rate",), fractions=("dropout", "target_aug_share"), unsigned=weights)
     if not args.factorize and (args.sep_coef or args.recon_coef or args.ess_on == "esf"):
         raise RunError("--no-factorize leaves no ESF, so it needs --sep-coef 0 --recon-coef 0, and no --ess-on esf.")
     if args.residual_block and not args.factorize:
         raise RunError("--no-factorize leaves no block, so it takes no --residual-block.")
-    if not bool(args.imitation_coef) <= len(args.strong_augs) <= args.batch_size:
-        raise RunError("--imitation-coef needs --strong-augs, and those can be no more than --batch-size.")
+    if len(args.strong_augs) > args.batch_size:
+        raise RunError("--strong-augs share a batch, so they can be no more than --batch-size.")
     if args.factorize and args.batch_size * map_side(args) < 2:
         raise RunError("the factorization block normalises over the batch: raise --batch-size.")
     return args
@@ -879,29 +888,51 @@ class EAR(SAC):
 # ---------------------------------------- Our recipe ----------------------------------------
 
 
+class TeachingAgent(FactorizingAgent):
+    """Explores by itself, and leaves tests to its student."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.student = Agent(args, obs_shape, action_dim)
+
+    def act(self, frames: np.ndarray, explore: bool = False) -> np.ndarray:
+        return super().act(frames, explore) if explore else self.student.act(frames)
+
+
 class Recipe(EAR):
-    """In neither paper: SADA's second stream, whose actions imitate those of the first, much as in SAR's L_div."""
+    """In neither paper: strong augmentations slow a critic down, so only a student sees them, and imitates the agent.
+
+    SECANT (Fan et al., 2021) does so after training, and SAR's L_div within one network. Here one run trains both.
+    """
+
+    agent_class = TeachingAgent
+    agent: TeachingAgent
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
         self.places = Places()
+        self.add_player("student", self.agent.student.parameters(), args.student_learning_rate)
 
     def load_data(self) -> dict[str, Any] | None:
         overlay = any("overlay" in kind for kind in self.args.strong_augs)
         return self.places.load(self.args, self.args.image_size, self.device) if overlay else None
 
+    def student_view(self, obs: Tensor) -> Tensor:
+        """EAR's colour jitter on the shares that name it, and then SADA's augmentations."""
+        kinds, stack = self.args.strong_augs, self.args.frame_stack
+        parts = [
+            color_jitter(part.unflatten(1, (stack, -1)), 1.0).flatten(1, 2) if "jitter" in kind else part
+            for kind, part in zip(kinds, obs.tensor_split(len(kinds)), strict=True)
+        ]
+        return strong_view(torch.cat(parts), self.places, self.args)
+
     def control_losses(self, batch: Batch, eaf: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
-        strong = strong_view(self.pixels(batch.obs), self.places, self.args)
-        features = torch.cat([eaf, self.agent.encoder(strong)])
-        codes, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
-        q = self.critic(codes, batch.action.repeat(2, 1))
-        losses, logs = self.sac_losses(q, target.repeat(2), codes[: len(eaf)].repeat(2, 1), policy)
-        if policy is not None and self.args.imitation_coef:
-            teacher, student = policy.mean.tanh().chunk(2)
-            logs["imitation"] = F.mse_loss(student, teacher.detach())
-            for player in "actor", "critic":  # the encoder is the critic's
-                losses[player] = losses[player] + self.args.imitation_coef * logs["imitation"]
-        return losses, logs
+        student, view = self.agent.student, self.student_view(self.pixels(batch.obs))
+        with torch.no_grad():
+            lesson = self.agent.actor(eaf).mean.tanh()
+        imitation = F.mse_loss(student.actor(student.encoder(view)).mean.tanh(), lesson)
+        losses, logs = super().control_losses(batch, eaf, target, train_actor)
+        return losses | {"student": imitation}, logs | {"imitation": imitation}
 
 
 def make_learner(args: Args, obs_shape: Sequence[int], action_dim: int) -> SAC:

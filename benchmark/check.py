@@ -1,6 +1,6 @@
 """Tells whether this machine trains correctly, and how fast.
 
-    python -m benchmark.check                  # all 20 algorithms, on the path that a run would take here
+    python -m benchmark.check                  # all 21 algorithms, on the path that a run would take here
     python -m benchmark.check --only sar_ppo ear --compile
 
 Each algorithm's losses, gradients and steps are compared with plain float32 on the CPU. Its script then

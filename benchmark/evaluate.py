@@ -208,7 +208,7 @@ def static_cost(script: ModuleType, checkpoint: Record, run_dir: Path) -> dict[s
     trained = {parameter for player in learner.players.values() for parameter in player}
     cost: dict[str, float] = {
         "parameters": sum(parameter.numel() for parameter in trained),
-        "acting_parameters": sum(parameter.numel() for parameter in learner.agent.parameters()),
+        "acting_parameters": sum(parameter.numel() for parameter in scripts.acting_part(learner.agent).parameters()),
     }
     if checkpoint["script"].startswith("sac_"):
         cost["flops_per_update"] = flops_per_update(script, learner, checkpoint["spaces"])

@@ -35,7 +35,7 @@ class Program(nn.Module):
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
-        self.agent: Any = agent
+        self.agent = scripts.acting_part(agent)
 
     def forward(self, frames: Tensor) -> Tensor:
         agent = self.agent

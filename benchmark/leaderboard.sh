@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# In neither paper: all twelve control methods with EAR's network, ranked on the hard suites of three benchmarks.
+# In neither paper: all thirteen control methods with EAR's network, ranked on the hard suites of three benchmarks.
 # It shares runs with head_to_head.sh, less its reacher, for which the shift suites are not defined.
 source "$(dirname "$0")/grid.sh"
 
@@ -13,5 +13,6 @@ done
 method vai_same_network sac_dmc_baselines.py --algo vai
 method sar sac_dmc_sar.py
 method ear sac_dmc_ear.py
+method recipe sac_dmc_ear.py --recipe
 
 run_grid --leaderboard

@@ -27,11 +27,13 @@ method svea sac_dmc_baselines.py --algo svea "${small[@]}" --strong-augmentation
 method sar sac_dmc_sar.py "${small[@]}"
 method ear "${small_ear[@]}" "${small[@]}"
 
+only_on cartpole-balance clean 8000
+method recipe sac_dmc_ear.py --recipe "${small[@]}" "${frozen[@]}"
+
 only_on cartpole-balance clean 4000
 for algo in dr curl sada; do
     method $algo sac_dmc_baselines.py --algo $algo "${small[@]}"
 done
-method ear_strong "${small_ear[@]}" "${small[@]}" --strong-augs conv overlay --imitation-coef 1
 method pad sac_dmc_baselines.py --algo pad "${small[@]}" --adapt-batch-size 8
 method soda sac_dmc_baselines.py --algo soda "${small[@]}" --aux-batch-size 32
 method madi sac_dmc_baselines.py --algo madi "${small[@]}" --mask-filters 4

@@ -98,7 +98,8 @@ def format_1_defaults(script: str, args: dict[str, Any]) -> dict[str, Any]:
         added |= {"mask_filters": 32}
         added |= {"strong_augs": ["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]}
     if script == "sac_dmc_ear":
-        added |= {"residual_block": False, "consistency_coef": 0.0, "strong_augs": [], "imitation_coef": 0.0}
+        added |= {"residual_block": False, "consistency_coef": 0.0}
+        added |= {"recipe": False, "strong_augs": [], "student_learning_rate": 5e-4}
     return added | {"overlap": False, "min_reward": 0.0}
 
 

@@ -80,3 +80,8 @@ def script_of(checkpoint: dict[str, Any], run_dir: Path) -> ModuleType:
 def run_errors() -> tuple[type[Exception], ...]:
     """Each script that has been loaded has a RunError of its own."""
     return OSError, *(script.RunError for script in [*filter(None, map(sys.modules.get, SCRIPTS)), *COPIES])
+
+
+def acting_part(agent: Any) -> Any:
+    """The network that acts in a test: the agent or, if it teaches one, its student."""
+    return getattr(agent, "student", agent)

@@ -1,4 +1,4 @@
-"""Any of the 20 algorithms, set up as its script's `train` does, and then trained a round at a time."""
+"""Any of the 21 algorithms, set up as its script's `train` does, and then trained a round at a time."""
 
 import contextlib
 import io
@@ -28,6 +28,7 @@ ALGORITHMS: dict[str, tuple[ModuleType, list[str]]] = {
     **{name: (sac_dmc_baselines, ["--algo", name]) for name in sac_dmc_baselines.ALGORITHMS},
     "sar_sac": (sac_dmc_sar, []),
     "ear": (sac_dmc_ear, []),
+    "recipe": (sac_dmc_ear, ["--recipe"]),
 }
 
 

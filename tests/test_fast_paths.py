@@ -14,6 +14,7 @@ from benchmark import plain, speed
 PPO_SAR, PPO_BASELINES, SAC_SAR, SAC_EAR, SAC_BASELINES = SCRIPTS
 CASES = [(script, {}) for script in (PPO_SAR, SAC_SAR, SAC_EAR)]
 CASES += [(script, {"algo": algo}) for script in (PPO_BASELINES, SAC_BASELINES) for algo in script.ALGORITHMS]
+CASES += [(SAC_EAR, {"recipe": True})]
 every_algorithm = pytest.mark.parametrize("script, settings", CASES, ids=lambda x: getattr(x, "SCRIPT", str(x)))
 FROZEN = {"learning_rate": 1e-20}  # Adam's first moment then records the gradient at fixed weights
 

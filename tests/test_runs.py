@@ -198,7 +198,7 @@ def test_with_overlap_a_seed_still_fixes_the_run(tmp_path):
 @pytest.mark.parametrize(
     "script, own",
     [
-        (SCRIPTS[3], "--imitation-coef 1 --residual-block --consistency-coef 0.1"),
+        (SCRIPTS[3], "--student-learning-rate 1e-3 --residual-block --consistency-coef 0.1"),
         (SCRIPTS[4], "--algo sada"),
     ],
     ids=["ear", "sada"],

@@ -72,21 +72,39 @@ def test_a_residual_block_starts_with_almost_all_of_the_feature_in_the_eaf():
     assert close(parts["esf"].std(), 0.01, 0.05) and close(parts["eaf"], parts["base"], 0.2)
 
 
-def test_the_recipes_second_stream_imitates_the_first(monkeypatch):
-    monkeypatch.setattr(ear.Policy, "sample", lambda self: (self.mean.tanh(), self.log_std.sum(1)))
-    plain = NOTHING | {"factorize": False, "aug_strength": 0.0, "augmentation": "none"}
-    learner = small(ear, **plain, strong_augs=("conv", "overlay"), imitation_coef=30.0)
-    sada = small(baselines, algo="sada", augmentation="none", strong_augs=("conv", "overlay"))
-    sada.load_state_dict(learner.state_dict(), strict=False)
-    monkeypatch.setattr(baselines.Policy, "sample", ear.Policy.sample)
-    agent, batch = learner.agent, batch_for(ear, learner)
-    (grads, logs), theirs = gradients(learner, batch, True), gradients(sada, batch, True)[0]
+def recipe(*kinds):
+    return small(ear, recipe=True, augmentation="none", strong_augs=kinds)
+
+
+def test_the_student_imitates_the_agent_and_leaves_it_plain_sac(monkeypatch):
+    for script in ear, baselines:
+        monkeypatch.setattr(script.Policy, "sample", lambda self: (self.mean.tanh(), self.log_std.sum(1)))
+    learner, sac = recipe("jitter_overlay", "rotate"), small(baselines)
+    assert not sac.load_state_dict(learner.state_dict(), strict=False).missing_keys
+    student, batch = learner.agent.student, batch_for(ear, learner)
+    (grads, logs), theirs = gradients(learner, batch, True), gradients(sac, batch, True)[0]
     torch.manual_seed(2)
-    strong = ear.strong_view(learner.pixels(batch.obs), learner.places, learner.args)
-    loss = ((agent.actor(agent.encoder(strong)).mean.tanh() - torch.tensor(agent.act(batch.obs.numpy()))) ** 2).mean()
-    assert close(logs["imitation"], loss)
-    for player in "actor", "critic":
-        assert close(grads[player] - theirs[player], gradient_of(30 * loss, learner.players[player]))
+    guess = student.actor(student.encoder(learner.student_view(batch.obs / 255))).mean.tanh()
+    loss = ((guess - torch.tensor(sac.agent.act(batch.obs.numpy()))) ** 2).mean()
+    assert close(logs["imitation"], loss) and close(grads.pop("student"), gradient_of(loss, student.parameters()))
+    assert grads.keys() == theirs.keys() and all(close(grads[player], theirs[player]) for player in theirs)
+
+
+def test_the_student_acts_in_tests_and_the_agent_explores(monkeypatch):
+    monkeypatch.setattr(ear.Policy, "sample", lambda self: (self.mean.tanh(), None))
+    learner = recipe("none")
+    agent, frames = learner.agent, batch_for(ear, learner).obs
+    own, students = (each.actor(each.encoder(frames / 255)).mean.tanh() for each in (agent, agent.student))
+    assert close(agent.act(frames.numpy()), students) and close(agent.act(frames.numpy(), explore=True), own)
+    assert not close(own, students)
+
+
+def test_each_share_of_the_students_batch_gets_its_own_augmentation():
+    obs = torch.tensor([0.2, 0.3, 0.4]).repeat(3)[None, :, None, None].expand(8, 9, 21, 21)
+    plain, jittered, overlaid, both = recipe("none", "jitter", "overlay", "jitter_overlay").student_view(obs).split(2)
+    assert torch.equal(plain, obs[:2]) and not close(jittered, obs[:2], 0.05)
+    assert torch.allclose(jittered, jittered[:, :3, :1, :1].repeat(1, 3, 21, 21))  # one colour for a whole stack
+    assert all(part.std((2, 3)).min() > 0.005 for part in (overlaid, both))
 
 
 def test_the_cpus_dropout_is_fair_and_independent():

@@ -29,8 +29,8 @@ def table(capsys):
 
 
 def test_it_covers_all_algorithms():
-    assert len(trial.ALGORITHMS) == 20
-    assert len({(script.SCRIPT, script.parse_args(flags).algo) for script, flags in trial.ALGORITHMS.values()}) == 20
+    settings = {(script.SCRIPT, str(script.parse_args(flags))) for script, flags in trial.ALGORITHMS.values()}
+    assert len(trial.ALGORITHMS) == len(settings) == 21
 
 
 @pytest.mark.parametrize("name", trial.ALGORITHMS)

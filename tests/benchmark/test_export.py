@@ -7,10 +7,14 @@ from helpers import SCRIPTS, batch_for, is_ppo, small
 
 from benchmark import export, score
 
-PPO, BASELINES = SCRIPTS[0], SCRIPTS[4]
+PPO, EAR, BASELINES = SCRIPTS[0], SCRIPTS[3], SCRIPTS[4]
 
 
-@pytest.mark.parametrize("script, settings", [(PPO, {}), (BASELINES, {"algo": "vai"})], ids=["ppo", "vai"])
+@pytest.mark.parametrize(
+    "script, settings",
+    [(PPO, {}), (BASELINES, {"algo": "vai"}), (EAR, {"recipe": True})],
+    ids=["ppo", "vai", "recipe"],
+)
 def test_a_program_answers_as_its_agent_does_at_any_batch_size(script, settings, tmp_path):
     learner = small(script, **settings)
     agent, frames = learner.agent.eval(), batch_for(script, learner).obs
