@@ -1216,20 +1216,28 @@ ALGORITHMS["sada"] = SADA
 # ---------------------------------------- MaDi ----------------------------------------
 
 
+class FrameConv(nn.Conv2d):
+    """The same filters on each frame of a stack. Folding the frames into the batch would copy them, and is slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        stack, bias = x.shape[1] // self.in_channels, self.get_parameter("bias")
+        return F.conv2d(x, self.weight.repeat(stack, 1, 1, 1), bias.repeat(stack), padding=self.padding, groups=stack)
+
+
 class DimmingAgent(Agent):
     """An agent whose Masker gives each pixel of each frame a brightness from 0 to 1."""
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
         widths = obs_shape[0] // args.frame_stack, args.mask_filters, args.mask_filters, 1
-        first, second, last = (nn.Conv2d(*pair, 3, padding=1) for pair in itertools.pairwise(widths))
+        first, second, last = (FrameConv(*pair, 3, padding=1) for pair in itertools.pairwise(widths))
         layers = first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last, nn.Sigmoid()
         self.masker = Mixed(*layers).apply(initialize)
 
     def masked(self, obs: Tensor) -> Tensor:
-        frames = obs.unflatten(1, (self.args.frame_stack, -1)).flatten(0, 1)
-        masks = self.masker(frames.contiguous(memory_format=torch.channels_last))
-        return (frames * masks).reshape(obs.shape).contiguous(memory_format=torch.channels_last)
+        masks = self.masker(obs).permute(0, 2, 3, 1)[..., None]  # (B, H, W, stack, 1)
+        frames = obs.permute(0, 2, 3, 1).unflatten(3, (self.args.frame_stack, -1))
+        return (frames * masks).flatten(3).permute(0, 3, 1, 2)
 
     def see(self, frames: Tensor) -> Tensor:
         return self.masked(super().see(frames))

@@ -270,6 +270,15 @@ def test_vais_gate_lets_at_least_half_through():
     assert sac.MaskNetwork(3).gate(torch.randn(4, 16, 8, 8)).min() == 0.5
 
 
+def test_madis_masker_treats_a_stack_as_its_single_frames():
+    agent, obs = small(sac, algo="madi", mask_filters=4).agent, torch.rand(2, 9, 21, 21)
+    masks = frames = obs.view(6, 3, 21, 21)
+    for layer in agent.masker:
+        masks = F.conv2d(masks, layer.weight, layer.bias, padding=1) if hasattr(layer, "weight") else layer(masks)
+    both = agent.masked(obs), (frames * masks).view_as(obs)
+    assert close(*both, 1e-5) and close(*(gradient_of(x.square().sum(), agent.masker.parameters()) for x in both))
+
+
 def test_vais_mask_learns_the_keypoints_foreground_under_any_background():
     learner = small(sac, algo="vai", mask_threshold=0.02)
     pairs, net, mask = batch_for(sac, learner).frames[:, :2], learner.transporter, learner.agent.mask
