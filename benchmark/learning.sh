@@ -18,6 +18,8 @@ for algo in drac darl; do
 done
 method ucb_drac ppo_procgen_baselines.py --algo ucb_drac "${ppo[@]}" --ucb-coef 5 # with 0.1 it never tries a second one
 method sar_ppo ppo_procgen_sar.py "${ppo[@]}"
+method sar_no_divergence ppo_procgen_sar.py "${ppo[@]}" --adv-coef 0
+method sar_no_value ppo_procgen_sar.py "${ppo[@]}" --value-sim-coef 0
 
 only_on cartpole-balance clean 10000
 for algo in sac drq; do
