@@ -1,4 +1,4 @@
-"""Programs written against the first release, and the runs that it stored, keep working."""
+"""Programs written against each release, and the runs that it stored, keep working."""
 
 import functools
 import importlib
@@ -14,13 +14,17 @@ from helpers import ROOT, SCRIPTS, TINY_PPO, close, every_script, flat, is_ppo, 
 
 from benchmark import launch, runs
 
-FIXTURES = ROOT / "tests/fixtures/format-1"
-NAMES = dict(line.split(": ") for line in (FIXTURES / "names.txt").read_text().splitlines()[1:])
+FIXTURES = ROOT / "tests/fixtures"
+NAMES = {
+    (path.parent.name, line.split(": ")[0]): line.split(": ")[1].split(", ")
+    for path in sorted(FIXTURES.glob("*/names.txt"))
+    for line in path.read_text().splitlines()[1:]
+}
 
 
-@pytest.mark.parametrize("module", NAMES)
-def test_every_released_name_takes_the_calls_that_it_took(module):
-    for name, listed in (re.fullmatch(r"([\w.]+)(?:\((.*)\))?", item).groups() for item in NAMES[module].split(", ")):
+@pytest.mark.parametrize("release, module", NAMES)
+def test_every_released_name_takes_the_calls_that_it_took(release, module):
+    for name, listed in (re.fullmatch(r"([\w.]+)(?:\((.*)\))?", item).groups() for item in NAMES[release, module]):
         thing = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         if listed is not None:
             signature, old = inspect.signature(thing), listed.split()
@@ -49,14 +53,15 @@ def test_a_policy_of_ones_own_is_still_given_one_observation_at_a_time():
     ] == [3, 3]
 
 
-def unpack(name, folder):
-    shutil.unpack_archive(FIXTURES / f"{name}.tar.xz", folder, filter="data")
+def unpack(name, folder, format=1):
+    shutil.unpack_archive(FIXTURES / f"format-{format}/{name}.tar.xz", folder)
     return json.loads((folder / "results.json").read_text())
 
 
 @every_script
-def test_format_1_still_opens_and_resumes(script, tmp_path):
-    stored, agent = unpack(script.SCRIPT, tmp_path), script.load_agent(tmp_path)
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_stored_run_still_opens_and_resumes(script, format, tmp_path):
+    stored, agent = unpack(script.SCRIPT, tmp_path, format), script.load_agent(tmp_path)
     probe = torch.load(tmp_path / "probe.pt")  # what the agent answered when it was stored
     output = agent.decide(agent.encode(probe["input"]))[0] if is_ppo(script) else agent.act(probe["input"].numpy())
     assert torch.allclose(torch.as_tensor(output), probe["output"], atol=1e-5)
@@ -64,7 +69,20 @@ def test_format_1_still_opens_and_resumes(script, tmp_path):
     results = train(script, f"--resume --total-timesteps {stored['global_step'] + 32}", tmp_path)
     assert results.keys() >= stored.keys() and results["global_step"] == stored["global_step"] + 32
     assert runs.read_run(tmp_path).settings == before | {"total_timesteps": str(results["global_step"])}
-    assert not is_ppo(script) or results["args"]["reward_gamma"] == results["args"]["gamma"] == 0.999
+    assert not is_ppo(script) or results["args"]["reward_gamma"] == {1: 0.999, 2: 0.99}[format]
+
+
+@pytest.mark.parametrize("name", [*(script.SCRIPT for script in SCRIPTS), "recipe"])
+def test_a_run_of_format_2_goes_on_as_its_release_would_have(name, tmp_path):
+    """later.pt has the first layers after that release had trained on, for one rollout or for 8 steps."""
+    stored = unpack(name, tmp_path, format=2)
+    script = importlib.import_module(stored["script"])
+    later, before = torch.load(tmp_path / "later.pt"), weights(script, tmp_path)
+    train(script, f"--resume --total-timesteps {64 if is_ppo(script) else 24}", tmp_path)
+    # A bias before a BatchNorm has a gradient of pure rounding error, which Adam makes as large as any.
+    names = [name for name in later if name.endswith("weight")]
+    start, end, expected = (flat(state[n] for n in names) for state in (before, weights(script, tmp_path), later))
+    assert close(end - start, expected - start, 0.02)
 
 
 @pytest.mark.parametrize("algo", ["soda", "vai"])
