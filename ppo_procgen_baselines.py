@@ -13,9 +13,13 @@ PPO, RAD, MixStyle, DrAC, UCB-DrAC, Meta-DrAC and DARL share one PPO. Each has a
 paper. A section that you do not need can be deleted.
 
     python ppo_procgen_baselines.py --algo ucb_drac --env-id starpilot
+
+The sections to read: Args, Networks, PPO's equations, Players, PPO, one for each baseline, Rollouts, Training.
+Below the line of = signs: defaults, speed, environments, evaluation, checkpoints and the command line.
 """
 
 import contextlib
+import copy
 import ctypes
 import difflib
 import fcntl
@@ -63,6 +67,8 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "ppo_procgen_baselines"
+Losses = dict[str, Tensor]
+Gradients = dict[str, Sequence[Tensor]]
 
 
 @dataclass
@@ -181,52 +187,7 @@ class Args:
     """frames in an observation"""
 
 
-# The defaults of `Args` that a baseline or an environment replaces. Edit one there, and your value wins.
-STOCK = {"exp_name": "ppo", "augmentation": "none", "eval_suites": ("train", "test"), "image_size": 0}
-
-
-def make_args(**given: Any) -> Args:
-    """The given settings, with this baseline's in place of the others."""
-    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
-    algo = given.get("algo", Args.algo)
-    check_flags(algo, given)
-    defaults: dict[str, Any] = {} if env_id in GAMES else {"eval_suites": (env_id,)}
-    defaults |= {"image_size": 64} if given.get("from_pixels", Args.from_pixels) else {}
-    args = with_defaults(given, defaults | {"exp_name": algo} | ALGORITHMS[algo].defaults)
-    check_args(args)
-    check_ranges(args, ("ucb_window", "meta_grad_clip"), (), unsigned=("drac_coef", "ucb_coef", "domain_coef"))
-    if algo == "darl" and (env_id not in GAMES or not args.num_levels):
-        raise RunError("--algo darl classifies Procgen's levels, so it needs a game and --num-levels above 0.")
-    if algo == "meta_drac" and args.num_envs * args.num_steps < 10 * args.num_minibatches:
-        raise RunError("--algo meta_drac holds out a tenth of each rollout: raise --num-envs or --num-steps.")
-    return args
-
-
-def check_flags(algo: str, given: Iterable[str]) -> None:
-    if algo not in ALGORITHMS:
-        raise RunError(f"this script has no section for --algo {algo}, only for {', '.join(ALGORITHMS)}.")
-    for name in given:
-        owners = [owner for owner, baseline in ALGORITHMS.items() if name in baseline.flags]
-        if owners and algo not in owners:
-            raise RunError(f"{flag(name)} does not apply to --algo {algo}, only to {', '.join(owners)}.")
-
-
 # ---------------------------------------- Networks ----------------------------------------
-
-
-class Mixed(nn.Sequential):
-    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
-            return super().forward(x)
-
-
-class Flatten(nn.Module):
-    """Flattens in channels-last order, which needs no copy."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
 
 
 class Average(nn.Module):
@@ -253,11 +214,12 @@ def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
 class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first, self.second = conv(channels, channels), conv(channels, channels)
+        self.first = conv(channels, channels)
+        self.second = conv(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.relu()  # the skip carries relu(x), as in the networks behind the paper's numbers
-        return self.second(self.first(x).relu_()).add_(x)
+        return self.second(self.first(x).relu_()).add_(x)  # x + second(relu(first(x))), in place
 
 
 def impala_block(inputs: int, outputs: int) -> nn.Sequential:
@@ -269,12 +231,12 @@ class Agent(nn.Module):
 
     def __init__(self, obs_shape: Sequence[int], num_actions: int, encoder: str = "impala", scale: int = 1) -> None:
         super().__init__()
-        (height, width, channels), thin, wide = obs_shape, 16 * scale, 32 * scale
-        cells = 1 if encoder == "impoola" else math.ceil(height / 8) * math.ceil(width / 8)
-        summary = Average() if encoder == "impoola" else Flatten()
-        self.z_shape = (wide, math.ceil(height / 4), math.ceil(width / 4))
-        self.early = Mixed(impala_block(channels, thin), impala_block(thin, wide))
-        self.late = Mixed(impala_block(wide, wide), nn.ReLU(), summary, linear(wide * cells, 256, 2**0.5), nn.ReLU())
+        height, width, channels = obs_shape
+        self.early = Mixed(impala_block(channels, 16 * scale), impala_block(16 * scale, 32 * scale))
+        self.z_shape = output_shape(self.early, (channels, height, width))
+        last = impala_block(32 * scale, 32 * scale), nn.ReLU(), Average() if encoder == "impoola" else Flatten()
+        (size,) = output_shape(nn.Sequential(*last), self.z_shape)
+        self.late = Mixed(*last, linear(size, 256, 2**0.5), nn.ReLU())
         self.actor = linear(256, num_actions, gain=0.01)
         self.critic = linear(256, 1)
 
@@ -301,103 +263,48 @@ def sample(log_pi: Tensor) -> Tensor:
     return (log_pi - (-torch.rand_like(log_pi).log()).log()).argmax(1)
 
 
-# ---------------------------------------- Augmentations ----------------------------------------
+# ---------------------------------------- PPO's equations ----------------------------------------
 
 
-def translate(obs: Tensor) -> Tensor:
-    """Shifts each frame by up to 12 pixels in 64, repeating its border."""
-    count, _, height, width = obs.shape
-    reach = height * 12 // 64
-    shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=obs.device)
-    rows = (torch.arange(height, device=obs.device) + shifts[0]).clamp(0, height - 1)
-    columns = (torch.arange(width, device=obs.device) + shifts[1]).clamp(0, width - 1)
-    frames = torch.arange(count, device=obs.device)[:, None, None]
-    return obs.permute(0, 2, 3, 1)[frames, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+def generalized_advantages(rewards: Tensor, values: Tensor, dones: Tensor, gamma: float, decay: float) -> Tensor:
+    """A_t of Eq. 1, by GAE. `rewards` and `dones` are (T, N); `values` is (T + 1, N)."""
+    discounts = gamma * (1 - dones)
+    advantages = rewards + discounts * values[1:] - values[:-1]
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += decay * discounts[t] * advantages[t + 1]
+    return advantages
 
 
-def cutout(obs: Tensor, color: Tensor | int = 0) -> Tensor:
-    """Paints the box of the authors' code: h by w pixels in 64, each 7 to 21, from (12 + h, 24 + w)."""
-    count, _, height, width = obs.shape
-    h, w = torch.randint(7, 22, (2, count, 1, 1, 1), device=obs.device)
-    rows = torch.arange(height, device=obs.device)[:, None] * 64 // height - 12
-    columns = torch.arange(width, device=obs.device) * 64 // width - 24
-    box = ((h <= rows) & (rows < 2 * h)) & ((w <= columns) & (columns < 2 * w))
-    return torch.where(~box, obs, color).contiguous(memory_format=torch.channels_last)
+def actor_loss(log_ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
+    """Eq. 2: the clipped surrogate."""
+    ratio = log_ratio.exp()
+    return -torch.min(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage).mean()
 
 
-def color_cutout(obs: Tensor) -> Tensor:
-    return cutout(obs, torch.randint(256, (*obs.shape[:2], 1, 1), device=obs.device, dtype=obs.dtype))
+def critic_loss(value: Tensor, old_value: Tensor, target: Tensor, epsilon: float) -> Tensor:
+    """Eq. 3, halved and clipped as in the authors' code."""
+    clipped = old_value + (value - old_value).clamp(-epsilon, epsilon)
+    return 0.5 * torch.max((value - target) ** 2, (clipped - target) ** 2).mean()
 
 
-def random_choice(obs: Tensor, options: Sequence[Tensor]) -> Tensor:
-    """For each frame, one of its versions."""
-    pick = torch.randint(len(options), (len(obs), 1, 1, 1), device=obs.device)
-    for index, option in enumerate(options):
-        obs = torch.where(pick == index, option, obs)
-    return obs.contiguous(memory_format=torch.channels_last)
+def ppo_loss(log_pi: Tensor, value: Tensor, batch: "Batch", args: Args) -> tuple[Tensor, Losses]:
+    """Eq. 2 and 3 with the entropy bonus, and the terms to log."""
+    log_ratio = log_pi.gather(1, batch.action[:, None]).squeeze(1) - batch.log_prob
+    l_actor = actor_loss(log_ratio, batch.advantage, args.clip_coef)
+    l_critic = critic_loss(value, batch.value, batch.value_target, args.clip_coef)
+    entropy = -(log_pi.exp() * log_pi).sum(1).mean()
+    logs = {"policy_loss": l_actor, "value_loss": l_critic, "entropy": entropy}
+    logs["approx_kl"] = (log_ratio.expm1() - log_ratio).mean()
+    logs["clipfrac"] = (log_ratio.expm1().abs() > args.clip_coef).float().mean()
+    return l_actor + args.vf_coef * l_critic - args.ent_coef * entropy, logs
 
 
-def rotate(obs: Tensor) -> Tensor:
-    """Turns each frame by a multiple of 90°, or of 180° if it is not square."""
-    return random_choice(obs, [obs.rot90(k, (2, 3)) for k in range(0, 4, 1 if obs.shape[2] == obs.shape[3] else 2)])
-
-
-def grayscale(obs: Tensor) -> Tensor:
-    gray = 0.299 * obs[:, :1] + 0.587 * obs[:, 1:2] + 0.114 * obs[:, 2:] if obs.shape[1] == 3 else obs
-    return gray.expand_as(obs).contiguous(memory_format=torch.channels_last)
-
-
-def random_conv(obs: Tensor) -> Tensor:
-    """Filters each frame with a 3 by 3 kernel of its own, drawn as Xavier's normal initialisation does."""
-    count, channels, height, width = obs.shape
-    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device) / math.sqrt(9 * channels)
-    filtered = F.conv2d(obs.reshape(1, -1, height, width).float(), kernels, padding=1, groups=count)
-    return filtered.reshape(obs.shape).contiguous(memory_format=torch.channels_last)
-
-
-def recolor(frames: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
-    """Four (B,) adjustments of (B, T, C, H, W) frames in [0, 1], as one affine map of each pixel.
-
-    The hue is in turns about the grey axis. Frames that are not RGB have no saturation and no hue.
-    """
-    brightness, contrast, saturation, angle = (
-        x[:, None, None] for x in (brightness, contrast, saturation, math.tau * hue)
-    )
-    matrix = eye = torch.eye(frames.shape[2], device=frames.device)
-    if len(eye) == 3:
-        cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
-        matrix = 1 / 3 + saturation * (angle.cos() * (eye - 1 / 3) + angle.sin() * cross)
-    offset = brightness * (1 - contrast) * frames.mean((1, 2, 3, 4))[:, None, None]
-    matrix, offset = (brightness * contrast * matrix).to(frames.dtype), offset.to(frames.dtype)
-    return (matrix[:, None] @ frames.flatten(3)).add_(offset[:, None]).clamp_(0, 1).view_as(frames)
-
-
-def color_jitter(obs: Tensor) -> Tensor:
-    """Brightness, contrast and saturation within 40%, and any hue."""
-    noise = 2 * torch.rand((4, len(obs)), device=obs.device) - 1
-    brightness, contrast, saturation = 1 + 0.4 * noise[:3]
-    jittered = recolor(obs[:, None].contiguous() / 255, brightness, contrast, saturation, 0.5 * noise[3])
-    return (255 * jittered[:, 0]).contiguous(memory_format=torch.channels_last)
-
-
-AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda obs: obs,
-    "translate": translate,
-    "random_conv": random_conv,
-    "grayscale": grayscale,
-    "flip": lambda obs: random_choice(obs, [obs, obs.flip(2)]),
-    "rotate": rotate,
-    "cutout": cutout,
-    "color_cutout": color_cutout,
-    "color_jitter": color_jitter,
-}
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL[p ‖ q], averaged over the batch."""
+    return (log_p.exp() * (log_p - log_q)).sum(1).mean()
 
 
 # ---------------------------------------- Players ----------------------------------------
-
-
-Losses = dict[str, Tensor]
-Gradients = dict[str, Sequence[Tensor]]
 
 
 class Learner(nn.Module):
@@ -415,18 +322,27 @@ class Learner(nn.Module):
 
     def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
         """Gives parameters to a player. One that exists keeps its Adam and the parameters that it has."""
-        given, known = list(parameters), set(self.players.setdefault(name, []))
-        self.players[name] += (new := [parameter for parameter in given if parameter not in known])
+        given = list(parameters)
+        known = set(self.players.get(name, []))
+        new = [parameter for parameter in given if parameter not in known]
+        self.players.setdefault(name, []).extend(new)
         if not known:
             self.optimizers[name] = torch.optim.Adam(new, lr, fused=True, **adam)
         elif known <= set(given):  # these settings are then for all of them
             group = self.optimizers[name].param_groups[0]
-            group |= {"params": group["params"] + new, "lr": lr, **adam}
+            group.update(params=group["params"] + new, lr=lr, **adam)
         else:
             self.optimizers[name].add_param_group({"params": new, "lr": lr, **adam})
 
+    def minimize(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> Losses:
+        """One forward pass, then a backward pass and a step of Adam for each player. Returns the terms to log."""
+        losses, logs = self.fused(objective)(*inputs)
+        grads, logs = self.differentiate(losses, logs)
+        self.descend(grads)
+        return logs
+
     def gradients(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> tuple[Gradients, Losses]:
-        """From one forward pass, the gradient of each player's loss for that player alone."""
+        """The gradient of each player's loss for that player alone, so no loss needs a `detach` to spare another."""
         losses, logs = objective(*inputs)
         grads: Gradients = {
             name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
@@ -478,45 +394,6 @@ class Batch(NamedTuple):
         return Batch(*(tensor.index_select(0, indices) for tensor in self))
 
 
-def generalized_advantages(rewards: Tensor, values: Tensor, dones: Tensor, gamma: float, decay: float) -> Tensor:
-    """A_t of Eq. 1, by GAE. `rewards` and `dones` are (T, N); `values` is (T + 1, N)."""
-    discounts = gamma * (1 - dones)
-    advantages = rewards + discounts * values[1:] - values[:-1]
-    for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += decay * discounts[t] * advantages[t + 1]
-    return advantages
-
-
-def actor_loss(log_ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
-    """Eq. 2: the clipped surrogate."""
-    ratio = log_ratio.exp()
-    return -torch.min(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage).mean()
-
-
-def critic_loss(value: Tensor, old_value: Tensor, target: Tensor, epsilon: float) -> Tensor:
-    """Eq. 3, halved and clipped as in the authors' code."""
-    clipped = old_value + (value - old_value).clamp(-epsilon, epsilon)
-    return 0.5 * torch.max((value - target) ** 2, (clipped - target) ** 2).mean()
-
-
-def ppo_loss(log_pi: Tensor, value: Tensor, batch: Batch, args: Args) -> tuple[Tensor, Losses]:
-    """Eq. 2 and 3 with the entropy bonus, and the terms to log."""
-    log_ratio = log_pi.gather(1, batch.action[:, None]).squeeze(1) - batch.log_prob
-    logs = {
-        "policy_loss": actor_loss(log_ratio, batch.advantage, args.clip_coef),
-        "value_loss": critic_loss(value, batch.value, batch.value_target, args.clip_coef),
-        "entropy": -(log_pi.exp() * log_pi).sum(1).mean(),
-        "approx_kl": (log_ratio.expm1() - log_ratio).mean(),
-        "clipfrac": (log_ratio.expm1().abs() > args.clip_coef).float().mean(),
-    }
-    return logs["policy_loss"] + args.vf_coef * logs["value_loss"] - args.ent_coef * logs["entropy"], logs
-
-
-def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """KL[p ‖ q], averaged over the batch."""
-    return (log_p.exp() * (log_p - log_q)).sum(1).mean()
-
-
 class PPO(Learner):
     def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int) -> None:
         super().__init__(args)
@@ -551,18 +428,8 @@ class PPO(Learner):
         return indices.split(self.args.chunk_size) if self.device.type == "cpu" else [indices]
 
     def update_minibatch(self, rollout: Batch, indices: Tensor) -> Losses:
-        """One optimiser step, on the mean of the chunks' gradients."""
-        grads: dict[str, Any] = {}
-        logs: Losses = {}
-        for chunk in self.chunks(indices):
-            share = len(chunk) / len(indices)
-            chunk_grads, chunk_logs = self.differentiate(*self.fused(self.losses)(rollout.take(chunk)))
-            for name, parts in chunk_grads.items():
-                if name in grads:
-                    torch._foreach_add_(grads[name], list(parts), alpha=share)
-                else:
-                    grads[name] = torch._foreach_mul(list(parts), share)
-            logs = {name: logs.get(name, 0) + share * value for name, value in chunk_logs.items()}
+        """One step of each player's Adam, on the gradient of its loss in `self.losses`."""
+        grads, logs = mean_over_chunks(self, rollout, indices)
         self.descend(grads, self.args.max_grad_norm)
         return logs
 
@@ -633,18 +500,18 @@ def affine(z: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def style_of(z: Tensor) -> Style:
-    """Eq. 8: the mean and the variance of each channel of each sample, in float32."""
-    return Style(*Moments.apply(z))
+    """Eq. 8: μ(z) and σ(z)², for each channel of each sample."""
+    return Style(*Moments.apply(z))  # z.mean((2, 3)), z.var((2, 3), correction=0)
 
 
 def restyle(z: Tensor, old: Style, new: Style) -> Tensor:
-    """Eq. 7, γ (z - μ) / σ + β. It is Eq. 9 with another sample's style and Eq. 10 with the generator's."""
+    """Eq. 7, where z has the style `old`. It is Eq. 9 with another sample's style, and Eq. 10 with the generator's."""
     scale = ((new.var + 1e-5) / (old.var + 1e-5)).sqrt()
-    return affine(z, scale, new.mean - old.mean * scale)
+    return affine(z, scale, new.mean - old.mean * scale)  # γ (z - μ) / σ + β
 
 
 def mix_styles(style: Style, swap: bool = False) -> Style:
-    """Moves each style a uniform share of the way to another sample's, or all the way (Eq. 9)."""
+    """Eq. 9 swaps each style for another sample's. The authors' code goes a uniform share of that way."""
     partner = torch.rand(len(style.mean), device=style.mean.device).argsort()
     share = 1.0 if swap else torch.rand_like(style.mean[:, :1])
     return Style(style.mean.lerp(style.mean[partner], share), style.var.lerp(style.var[partner], share))
@@ -834,13 +701,15 @@ class RewardNormalizer:
     """Divides rewards by the running standard deviation of the discounted return."""
 
     def __init__(self, num_envs: int, gamma: float) -> None:
-        self.gamma, self.returns = gamma, np.zeros(num_envs)
+        self.gamma = gamma
+        self.returns = np.zeros(num_envs)
         self.count, self.mean, self.var = 1e-4, 0.0, 1.0
 
     def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
         self.returns = self.gamma * self.returns + rewards
         self.count += len(rewards)
-        share, gap = len(rewards) / self.count, self.returns.mean() - self.mean
+        share = len(rewards) / self.count
+        gap = self.returns.mean() - self.mean
         self.mean += share * gap
         self.var += share * (self.returns.var() - self.var + (1 - share) * gap**2)
         self.returns[dones] = 0
@@ -873,10 +742,12 @@ class Collector:
         episode_returns: list[float] = []
         for t in range(args.num_steps):
             stop_if_asked()
-            self.obs[t], levels[t] = torch.from_numpy(self.last.obs), self.last.level
+            self.obs[t] = torch.from_numpy(self.last.obs)
+            levels[t] = self.last.level
             self.actions[t], self.log_probs[t], self.values[t] = act(self.obs[t])
             step = self.last = self.envs.step(self.actions[t].cpu().numpy())
-            rewards[t], dones[t] = self.normalize(step.reward, step.done), step.done
+            rewards[t] = self.normalize(step.reward, step.done)
+            dones[t] = step.done
             if step.timed_out:  # the episode would have gone on, so its last frame has a value
                 ended, frames = list(step.timed_out), step.obs.copy()
                 frames[ended] = list(step.timed_out.values())
@@ -921,6 +792,179 @@ def train(args: Args) -> None:
                 run.advance(run.step)
                 run.save_if_due()
         run.finish(simulator_steps=run.step)
+
+
+# ============================== The method ends here. The rest runs it, fast and safely. ==============================
+
+
+# ---------------------------------------- Defaults ----------------------------------------
+
+
+# The defaults of `Args` that a baseline or an environment replaces. Edit one there, and your value wins.
+STOCK = {"exp_name": "ppo", "augmentation": "none", "eval_suites": ("train", "test"), "image_size": 0}
+
+
+def make_args(**given: Any) -> Args:
+    """The given settings, with this baseline's in place of the others."""
+    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
+    algo = given.get("algo", Args.algo)
+    check_flags(algo, given)
+    defaults: dict[str, Any] = {} if env_id in GAMES else {"eval_suites": (env_id,)}
+    defaults |= {"image_size": 64} if given.get("from_pixels", Args.from_pixels) else {}
+    args = with_defaults(given, defaults | {"exp_name": algo} | ALGORITHMS[algo].defaults)
+    check_args(args)
+    check_ranges(args, ("ucb_window", "meta_grad_clip"), (), unsigned=("drac_coef", "ucb_coef", "domain_coef"))
+    if algo == "darl" and (env_id not in GAMES or not args.num_levels):
+        raise RunError("--algo darl classifies Procgen's levels, so it needs a game and --num-levels above 0.")
+    if algo == "meta_drac" and args.num_envs * args.num_steps < 10 * args.num_minibatches:
+        raise RunError("--algo meta_drac holds out a tenth of each rollout: raise --num-envs or --num-steps.")
+    return args
+
+
+def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run of format 1 did, where that is not today's default."""
+    return {"reward_gamma": stored["gamma"]} | ({"revision": 1} if stored.get("algo") == "darl" else {})
+
+
+def check_flags(algo: str, given: Iterable[str]) -> None:
+    if algo not in ALGORITHMS:
+        raise RunError(f"this script has no section for --algo {algo}, only for {', '.join(ALGORITHMS)}.")
+    for name in given:
+        owners = [owner for owner, baseline in ALGORITHMS.items() if name in baseline.flags]
+        if owners and algo not in owners:
+            raise RunError(f"{flag(name)} does not apply to --algo {algo}, only to {', '.join(owners)}.")
+
+
+# ---------------------------------------- Augmentations ----------------------------------------
+
+
+def translate(obs: Tensor) -> Tensor:
+    """Shifts each frame by up to 12 pixels in 64, repeating its border."""
+    count, _, height, width = obs.shape
+    reach = height * 12 // 64
+    shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=obs.device)
+    rows = (torch.arange(height, device=obs.device) + shifts[0]).clamp(0, height - 1)
+    columns = (torch.arange(width, device=obs.device) + shifts[1]).clamp(0, width - 1)
+    frames = torch.arange(count, device=obs.device)[:, None, None]
+    return obs.permute(0, 2, 3, 1)[frames, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+
+
+def cutout(obs: Tensor, color: Tensor | int = 0) -> Tensor:
+    """Paints the box of the authors' code: h by w pixels in 64, each 7 to 21, from (12 + h, 24 + w)."""
+    count, _, height, width = obs.shape
+    h, w = torch.randint(7, 22, (2, count, 1, 1, 1), device=obs.device)
+    rows = torch.arange(height, device=obs.device)[:, None] * 64 // height - 12
+    columns = torch.arange(width, device=obs.device) * 64 // width - 24
+    box = ((h <= rows) & (rows < 2 * h)) & ((w <= columns) & (columns < 2 * w))
+    return torch.where(~box, obs, color).contiguous(memory_format=torch.channels_last)
+
+
+def color_cutout(obs: Tensor) -> Tensor:
+    return cutout(obs, torch.randint(256, (*obs.shape[:2], 1, 1), device=obs.device, dtype=obs.dtype))
+
+
+def random_choice(obs: Tensor, options: Sequence[Tensor]) -> Tensor:
+    """For each frame, one of its versions."""
+    pick = torch.randint(len(options), (len(obs), 1, 1, 1), device=obs.device)
+    for index, option in enumerate(options):
+        obs = torch.where(pick == index, option, obs)
+    return obs.contiguous(memory_format=torch.channels_last)
+
+
+def rotate(obs: Tensor) -> Tensor:
+    """Turns each frame by a multiple of 90°, or of 180° if it is not square."""
+    return random_choice(obs, [obs.rot90(k, (2, 3)) for k in range(0, 4, 1 if obs.shape[2] == obs.shape[3] else 2)])
+
+
+def grayscale(obs: Tensor) -> Tensor:
+    gray = 0.299 * obs[:, :1] + 0.587 * obs[:, 1:2] + 0.114 * obs[:, 2:] if obs.shape[1] == 3 else obs
+    return gray.expand_as(obs).contiguous(memory_format=torch.channels_last)
+
+
+def random_conv(obs: Tensor) -> Tensor:
+    """Filters each frame with a 3 by 3 kernel of its own, drawn as Xavier's normal initialisation does."""
+    count, channels, height, width = obs.shape
+    kernels = torch.randn((count * channels, channels, 3, 3), device=obs.device) / math.sqrt(9 * channels)
+    filtered = F.conv2d(obs.reshape(1, -1, height, width).float(), kernels, padding=1, groups=count)
+    return filtered.reshape(obs.shape).contiguous(memory_format=torch.channels_last)
+
+
+def recolor(frames: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
+    """Four (B,) adjustments of (B, T, C, H, W) frames in [0, 1], as one affine map of each pixel.
+
+    The hue is in turns about the grey axis. Frames that are not RGB have no saturation and no hue.
+    """
+    brightness, contrast, saturation, angle = (
+        x[:, None, None] for x in (brightness, contrast, saturation, math.tau * hue)
+    )
+    matrix = eye = torch.eye(frames.shape[2], device=frames.device)
+    if len(eye) == 3:
+        cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
+        matrix = 1 / 3 + saturation * (angle.cos() * (eye - 1 / 3) + angle.sin() * cross)
+    offset = brightness * (1 - contrast) * frames.mean((1, 2, 3, 4))[:, None, None]
+    matrix, offset = (brightness * contrast * matrix).to(frames.dtype), offset.to(frames.dtype)
+    return (matrix[:, None] @ frames.flatten(3)).add_(offset[:, None]).clamp_(0, 1).view_as(frames)
+
+
+def color_jitter(obs: Tensor) -> Tensor:
+    """Brightness, contrast and saturation within 40%, and any hue."""
+    noise = 2 * torch.rand((4, len(obs)), device=obs.device) - 1
+    brightness, contrast, saturation = 1 + 0.4 * noise[:3]
+    jittered = recolor(obs[:, None].contiguous() / 255, brightness, contrast, saturation, 0.5 * noise[3])
+    return (255 * jittered[:, 0]).contiguous(memory_format=torch.channels_last)
+
+
+AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda obs: obs,
+    "translate": translate,
+    "random_conv": random_conv,
+    "grayscale": grayscale,
+    "flip": lambda obs: random_choice(obs, [obs, obs.flip(2)]),
+    "rotate": rotate,
+    "cutout": cutout,
+    "color_cutout": color_cutout,
+    "color_jitter": color_jitter,
+}
+
+
+# ---------------------------------------- Fast layers ----------------------------------------
+
+
+class Mixed(nn.Sequential):
+    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            return super().forward(x)
+
+
+class Flatten(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+@torch.no_grad()
+def output_shape(network: nn.Module, input_shape: Sequence[int]) -> tuple[int, ...]:
+    """For one sample. A copy in evaluation mode computes it, so that no statistic moves."""
+    return tuple(copy.deepcopy(network).eval()(torch.zeros(1, *input_shape)).shape[1:])
+
+
+def mean_over_chunks(learner: PPO, rollout: Batch, indices: Tensor) -> tuple[Gradients, Losses]:
+    """`learner.gradients(learner.losses, rollout.take(indices))`, on a CPU in chunks that stay in its cache."""
+    grads: dict[str, Any] = {}
+    logs: Losses = {}
+    for chunk in learner.chunks(indices):
+        share = len(chunk) / len(indices)
+        chunk_grads, chunk_logs = learner.differentiate(*learner.fused(learner.losses)(rollout.take(chunk)))
+        for name, parts in chunk_grads.items():
+            if name in grads:
+                torch._foreach_add_(grads[name], list(parts), alpha=share)
+            else:
+                grads[name] = torch._foreach_mul(list(parts), share)
+        logs = {name: logs.get(name, 0) + share * value for name, value in chunk_logs.items()}
+    return grads, logs
 
 
 # ---------------------------------------- Environments ----------------------------------------
@@ -1730,11 +1774,6 @@ RESUMABLE = (
     *("eval_suites", "eval_every", "eval_episodes", "eval_max_steps", "capture_video", "track"),
     *("wandb_project_name", "wandb_entity"),
 )
-
-
-def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run of format 1 did, where that is not today's default."""
-    return {"reward_gamma": stored["gamma"]} | ({"revision": 1} if stored.get("algo") == "darl" else {})
 
 
 def check_args(args: Args) -> None:

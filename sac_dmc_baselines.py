@@ -13,6 +13,9 @@ with its paper. A section that you do not need can be deleted.
 They also train on any Gymnasium environment with images and continuous actions.
 
     python sac_dmc_baselines.py --algo svea --env-id walker-walk
+
+The sections to read: Args, Networks, SAC's equations, Players, SAC, one for each baseline, Replay, Training.
+Below the line of = signs: defaults, speed, environments, evaluation, checkpoints and the command line.
 """
 
 import contextlib
@@ -68,6 +71,8 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
+Losses = dict[str, Tensor]
+Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
 
 
@@ -217,78 +222,7 @@ class Args:
     """steps after which a test episode that has not ended is cut, with a warning"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
-    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
-}
-# The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
-STOCK = PRESETS["sar"] | {"action_repeat": 4, "episode_length": 1000, "eval_suites": ("clean", "moderate", "hard")}
-STOCK |= {"preset": "sar", "exp_name": "sac", "aux_learning_rate": 1e-3, "eval_episodes": 10}
-
-
-def task_defaults(env_id: str) -> dict[str, Any]:
-    if is_gym_id(env_id):
-        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
-    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
-
-
-def make_args(**given: Any) -> Args:
-    """The given settings, with this baseline's and this task's in place of the others."""
-    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
-    algo = given.get("algo", Args.algo)
-    check_flags(algo, given)
-    preset = with_defaults(given, {"preset": ALGORITHMS[algo].preset}).preset
-    defaults = PRESETS[preset] | {"preset": preset, "exp_name": algo} | ALGORITHMS[algo].defaults
-    if preset == "ear":
-        defaults |= {"eval_suites": ("clean", "color_hard", "video_easy"), "eval_episodes": 100}
-    if algo == "vai" and "preset" not in given:  # VAI's own replay and encoder, which has the size in Table 1 of EAR
-        defaults |= {"buffer_size": 250_000} | ({} if env_id.startswith("finger-") else {"num_convs": 4})
-    args = with_defaults(given, defaults | task_defaults(env_id))
-    check_args(args)
-    sizes = "num_target_augs", "num_online_augs", "keypoint_updates", "mask_updates", "vai_batch_size", "num_keypoints"
-    unsigned = "aux_learning_rate", "adapt_batch_size", "vai_frames", "mask_threshold"
-    check_ranges(args, positive=(*sizes, "mask_filters"), fractions=("aux_tau",), unsigned=unsigned)
-    if args.aux_batch_size < 2:
-        raise RunError("--aux-batch-size must be at least 2, for batch normalisation.")
-    if algo == "sada" and not 0 < len(args.strong_augs) <= args.batch_size:
-        raise RunError("--strong-augs needs at least one augmentation, and no more than --batch-size.")
-    if algo == "dr" and is_gym_id(env_id):
-        raise RunError(
-            "--algo dr recolours a DeepMind Control task. Randomise your own environment, and use --algo sac."
-        )
-    return args
-
-
-def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run of format 1 did, where that is not today's default."""
-    return {"revision": 1} if stored["algo"] in ("soda", "vai") else {}
-
-
-def check_flags(algo: str, given: Iterable[str]) -> None:
-    if algo not in ALGORITHMS:
-        raise RunError(f"this script has no section for --algo {algo}, only for {', '.join(ALGORITHMS)}.")
-    for name in given:
-        owners = [owner for owner, baseline in ALGORITHMS.items() if name in baseline.flags]
-        if owners and algo not in owners:
-            raise RunError(f"{flag(name)} does not apply to --algo {algo}, only to {', '.join(owners)}.")
-
-
 # ---------------------------------------- Networks ----------------------------------------
-
-
-class Mixed(nn.Sequential):
-    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
-            return super().forward(x)
-
-
-class Flatten(nn.Module):
-    """Flattens in channels-last order, which needs no copy."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
 
 
 def initialize(layer: nn.Module) -> None:
@@ -311,11 +245,13 @@ class Encoder(nn.Module):
 
     def __init__(self, args: Args, channels: int) -> None:
         super().__init__()
-        filters, cut = args.num_filters, 2 * round(0.7 * args.num_convs)
+        filters = args.num_filters
         layers: list[nn.Module] = [nn.Conv2d(channels, filters, 3, stride=2), nn.ReLU(inplace=True)]
         for _ in range(args.num_convs - 1):
             layers += nn.Conv2d(filters, filters, 3), nn.ReLU(inplace=True)
-        self.early, self.late = Mixed(*layers[:cut]).apply(initialize), Mixed(*layers[cut:]).apply(initialize)
+        cut = 2 * round(0.7 * args.num_convs)
+        self.early = Mixed(*layers[:cut]).apply(initialize)
+        self.late = Mixed(*layers[cut:]).apply(initialize)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.late(self.early(obs))  # (B, 9, 84, 84) in [0, 1] -> (B, 32, 37, 37) after 3 layers
@@ -330,7 +266,8 @@ class Projection(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         linear = nn.Linear(args.num_filters * map_side(args) ** 2, args.feature_dim)
-        self.linear, self.norm = Mixed(Flatten(), linear).apply(initialize), nn.LayerNorm(args.feature_dim)
+        self.linear = Mixed(Flatten(), linear).apply(initialize)
+        self.norm = nn.LayerNorm(args.feature_dim)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.norm(self.linear(features).float()).tanh()  # the code, (B, feature_dim)
@@ -353,7 +290,8 @@ class Policy(NamedTuple):
 class Actor(nn.Module):
     def __init__(self, args: Args, action_dim: int) -> None:
         super().__init__()
-        self.project, self.head = Projection(args), mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
+        self.project = Projection(args)
+        self.head = mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
 
     def forward(self, features: Tensor) -> Policy:
         mean, spread = self.head(self.project(features)).chunk(2, dim=1)
@@ -379,7 +317,9 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__()
-        self.args, self.encoder, self.actor = args, self.encoder_class(args, obs_shape[0]), Actor(args, action_dim)
+        self.args = args
+        self.encoder = self.encoder_class(args, obs_shape[0])
+        self.actor = Actor(args, action_dim)
 
     def see(self, frames: Tensor) -> Tensor:
         """The network's input for acting: the centre of each uint8 stack."""
@@ -391,15 +331,36 @@ class Agent(nn.Module):
     def act(self, frames: np.ndarray, explore: bool = False) -> np.ndarray:
         """The mean action, or a sampled one, in [-1, 1] for each uint8 stack of a (B, 9, H, W) array."""
         self.eval()
-        policy = self.actor(self.encoder(self.see(torch.as_tensor(frames, device=next(self.parameters()).device))))
-        return (policy.sample()[0] if explore else policy.mean.tanh()).cpu().numpy()
+        obs = self.see(torch.as_tensor(frames, device=next(self.parameters()).device))
+        policy = self.actor(self.encoder(obs))
+        action = policy.sample()[0] if explore else policy.mean.tanh()
+        return action.cpu().numpy()
+
+
+# ---------------------------------------- SAC's equations ----------------------------------------
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 4 of SAR: the negative soft value of the policy's own actions."""
+    return -soft_value(q, log_prob, alpha).mean()
+
+
+def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 5 of SAR: Q - α log π, with the lower of the two heads."""
+    return q.amin(0) - alpha * log_prob
+
+
+def critic_loss(q: Tensor, target: Tensor) -> Tensor:
+    """Eq. 6 of SAR: the squared Bellman error, summed over the two heads."""
+    return ((q - target) ** 2).mean(1).sum()
+
+
+def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
+    """Raises the temperature while the entropy is below -1 for each action dimension."""
+    return alpha * (action_dim - log_prob.detach()).mean()
 
 
 # ---------------------------------------- Players ----------------------------------------
-
-
-Losses = dict[str, Tensor]
-Gradients = dict[str, Sequence[Tensor]]
 
 
 class Learner(nn.Module):
@@ -417,18 +378,27 @@ class Learner(nn.Module):
 
     def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
         """Gives parameters to a player. One that exists keeps its Adam and the parameters that it has."""
-        given, known = list(parameters), set(self.players.setdefault(name, []))
-        self.players[name] += (new := [parameter for parameter in given if parameter not in known])
+        given = list(parameters)
+        known = set(self.players.get(name, []))
+        new = [parameter for parameter in given if parameter not in known]
+        self.players.setdefault(name, []).extend(new)
         if not known:
             self.optimizers[name] = torch.optim.Adam(new, lr, fused=True, **adam)
         elif known <= set(given):  # these settings are then for all of them
             group = self.optimizers[name].param_groups[0]
-            group |= {"params": group["params"] + new, "lr": lr, **adam}
+            group.update(params=group["params"] + new, lr=lr, **adam)
         else:
             self.optimizers[name].add_param_group({"params": new, "lr": lr, **adam})
 
+    def minimize(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> Losses:
+        """One forward pass, then a backward pass and a step of Adam for each player. Returns the terms to log."""
+        losses, logs = self.fused(objective)(*inputs)
+        grads, logs = self.differentiate(losses, logs)
+        self.descend(grads)
+        return logs
+
     def gradients(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> tuple[Gradients, Losses]:
-        """From one forward pass, the gradient of each player's loss for that player alone."""
+        """The gradient of each player's loss for that player alone, so no loss needs a `detach` to spare another."""
         losses, logs = objective(*inputs)
         grads: Gradients = {
             name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
@@ -482,37 +452,6 @@ class Batch(NamedTuple):
         return self.frames[:, 1:].flatten(1, 2)
 
 
-def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
-    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
-
-
-def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
-    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
-    if augmentation == "none":
-        return frames
-    if augmentation == "shift":
-        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
-    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
-    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
-    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
-
-
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """The squared Bellman error, summed over the two heads (Eq. 6 of SAR)."""
-    return ((q - target) ** 2).mean(1).sum()
-
-
-def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """The negative soft value of the policy's own actions (Eq. 4 of SAR)."""
-    return (alpha * log_prob - q.amin(0)).mean()
-
-
-def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
-    """Raises the temperature while the entropy is below -1 for each action dimension."""
-    return alpha * (action_dim - log_prob.detach()).mean()
-
-
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
     """One step of an exponential moving average."""
@@ -520,20 +459,22 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 class SAC(Learner):
-    """Soft actor-critic from pixels. The critic's loss trains the encoder, and the actor's does not."""
+    """Soft actor-critic from pixels. The encoder is the critic's, so the actor's loss leaves it alone."""
 
     agent_class = Agent
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args)
-        self.agent, self.critic = self.agent_class(args, obs_shape, action_dim), Critic(args, action_dim)
+        self.agent = self.agent_class(args, obs_shape, action_dim)
+        self.critic = Critic(args, action_dim)
         self.target_encoder = copy.deepcopy(self.agent.encoder).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_alpha)))
         self.add_player("critic", [*self.agent.encoder.parameters(), *self.critic.parameters()], args.learning_rate)
         self.add_player("actor", self.agent.actor.parameters(), args.learning_rate)
         self.add_player("alpha", [self.log_alpha], args.alpha_learning_rate, betas=(0.5, 0.999))
-        self.updates, self.random_steps = 0, args.learning_starts
+        self.updates = 0
+        self.random_steps = args.learning_starts
 
     def get_extra_state(self) -> int:
         return self.updates
@@ -554,9 +495,9 @@ class SAC(Learner):
 
     @torch.no_grad()
     def soft_target(self, batch: Batch, next_features: Tensor, next_code: Tensor) -> Tensor:
-        """r + γ V(s'), where the actor picks the next action and the target values it (Eq. 5 of SAR)."""
+        """r + γ V(s'), where the actor picks the next action and the target critic values it."""
         action, log_prob = self.agent.actor(next_features).sample()
-        value = self.target_critic(next_code, action).amin(0) - self.log_alpha.exp() * log_prob
+        value = soft_value(self.target_critic(next_code, action), log_prob, self.log_alpha.exp())
         return batch.reward + self.args.gamma * (1 - batch.terminated) * value
 
     @torch.no_grad()
@@ -570,9 +511,10 @@ class SAC(Learner):
         logs = {"qf_loss": losses["critic"], "qf_values": q.mean()}
         if policy is not None:
             action, log_prob = policy.sample()
-            alpha = logs["alpha"] = self.log_alpha.exp()
-            losses["actor"] = logs["actor_loss"] = actor_loss(self.critic(code, action), log_prob, alpha)
-            losses["alpha"] = logs["alpha_loss"] = alpha_loss(alpha, log_prob, action.shape[1])
+            alpha = self.log_alpha.exp()
+            losses["actor"] = actor_loss(self.critic(code, action), log_prob, alpha)
+            losses["alpha"] = alpha_loss(alpha, log_prob, action.shape[1])
+            logs |= {"alpha": alpha, "actor_loss": losses["actor"], "alpha_loss": losses["alpha"]}
         return losses, logs
 
     def losses_on(self, features: Tensor, action: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
@@ -595,10 +537,9 @@ class SAC(Learner):
         args = self.args
         self.train()
         self.schedule(self.updates)  # there is one update for each step
+        batch = replay.sample(args.batch_size)
         train_actor = self.updates % args.policy_frequency == 0
-        losses, logs = self.fused(self.losses)(replay.sample(args.batch_size), train_actor)
-        grads, logs = self.differentiate(losses, logs)
-        self.descend(grads)
+        logs = self.minimize(self.losses, batch, train_actor)
         if self.updates % args.target_network_frequency == 0:
             follow(self.target_encoder, self.agent.encoder, args.encoder_tau)
             follow(self.target_critic.project, self.critic.project, args.encoder_tau)
@@ -663,7 +604,8 @@ class CURL(Baseline):
         code, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
         losses, logs = self.sac_losses(self.critic(code, batch.action), target, code, policy)
         key = self.target_code(self.pixels(batch.obs))  # another crop
-        losses["curl"] = logs["contrastive"] = contrastive_loss(code, key, self.bilinear)
+        losses["curl"] = contrastive_loss(code, key, self.bilinear)
+        logs["contrastive"] = losses["curl"]
         return losses, logs
 
 
@@ -756,7 +698,8 @@ class PAD(Baseline):
         z = encoder.early(self.pixels(batch.obs))
         losses, logs = self.losses_on(encoder.late(z), batch.action, target, train_actor)
         if train_actor:  # the auxiliary task keeps the actor's pace
-            losses["inverse"] = logs["inverse_dynamics"] = self.agent.inverse_loss(z, next_z, batch.action)
+            losses["inverse"] = self.agent.inverse_loss(z, next_z, batch.action)
+            logs["inverse_dynamics"] = losses["inverse"]
         return losses, logs
 
 
@@ -882,11 +825,8 @@ class SODA(Baseline):
         logs = super().update(replay)
         if due:
             logs = {name: value.clone() for name, value in logs.items()}  # a captured graph reuses its outputs
-            losses, soda_logs = self.fused(self.soda_losses)(replay.sample(self.args.aux_batch_size).obs)
-            grads, soda_logs = self.differentiate(losses, soda_logs)
-            self.descend(grads)
+            logs |= self.minimize(self.soda_losses, replay.sample(self.args.aux_batch_size).obs)
             follow(self.momentum, self.online, self.args.aux_tau)
-            logs |= soda_logs
         return logs
 
 
@@ -1141,9 +1081,7 @@ class VAI(Baseline):
         count = self.args.vai_batch_size * (self.mask_batches if stage == "mask" else 1)
         lags = torch.randint(20, (count, 1)) * torch.tensor([1, 0])
         pairs = replay.frames_before(replay.draw(len(lags)), lags)  # up to 19 steps apart
-        losses, logs = self.fused(self.mask_losses if stage == "mask" else self.keypoint_losses)(pairs)
-        grads, logs = self.differentiate(losses, logs)
-        self.descend(grads)
+        logs = self.minimize(self.mask_losses if stage == "mask" else self.keypoint_losses, pairs)
         self.updates += 1
         return logs
 
@@ -1294,8 +1232,11 @@ class Replay:
 
     def __init__(self, args: Args, spaces: tuple[Sequence[int], int], device: torch.device) -> None:
         (channels, height, width), action_dim = spaces
-        self.stack, self.device, self.folder = args.frame_stack, device, Path(args.run_dir) / "replay"
-        self.capacity, self.segment = min(args.buffer_size, 2 * args.total_timesteps), min(args.buffer_size, 1000)
+        self.stack = args.frame_stack
+        self.device = device
+        self.folder = Path(args.run_dir) / "replay"
+        self.capacity = min(args.buffer_size, 2 * args.total_timesteps)
+        self.segment = min(args.buffer_size, 1000)
         shape = self.capacity, channels // self.stack, height, width
         home = device if math.prod(shape) < 0.7 * memory_of(device) else torch.device("cpu")
         check_memory(math.prod(shape), home, "lower --buffer-size or --image-size")
@@ -1314,7 +1255,8 @@ class Replay:
     def append(self, stack: np.ndarray, step: list[float], age: int) -> None:
         slot = self.count % self.capacity
         self.frames[slot] = torch.from_numpy(stack[-self.frames.shape[1] :])
-        self.steps[slot], self.ages[slot] = torch.from_numpy(np.array(step, np.float32)), age
+        self.steps[slot] = torch.from_numpy(np.array(step, np.float32))
+        self.ages[slot] = age
         self.count += 1
         self.oldest = max(self.oldest, self.count - self.capacity)
         if self.count % self.segment == 0:
@@ -1361,9 +1303,11 @@ class Replay:
         return {"oldest": self.oldest, "count": self.count}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.oldest, self.oldest_saved, self.count = state["oldest"], state["oldest"], state["count"]
+        self.oldest = self.oldest_saved = state["oldest"]
+        self.count = state["count"]
         for start in range(self.oldest // self.segment * self.segment, self.count, self.segment):
-            if not (path := self.folder / f"{start // self.segment}.pt").is_file():
+            path = self.folder / f"{start // self.segment}.pt"
+            if not path.is_file():
                 raise RunError(f"{path} is missing, and --resume needs the whole replay buffer. The agent still loads.")
             numbers = torch.arange(max(start, self.oldest), min(start + self.segment, self.count))
             for column, saved in zip((self.frames, self.steps, self.ages), load_tensors(path), strict=True):
@@ -1372,6 +1316,144 @@ class Replay:
 
 
 # ---------------------------------------- Training ----------------------------------------
+
+
+def train(args: Args) -> None:
+    torch.manual_seed(args.seed)
+    check_sizes(args)
+    spaces = check_suites(args)
+    learner = make_learner(args, *spaces)
+    training_data = learner.load_data()
+    replay = Replay(args, spaces, learner.device)
+    say(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
+
+    with Run(args, learner, spaces, replay=replay) as run, closing(Collector(learner, replay, run)) as collector:
+        while True:
+            collector.look_ahead()
+            for _ in due_updates(learner, run):
+                learner.log(run, learner.update(replay))
+            run.evaluate_if_due()
+            if run.step >= args.total_timesteps:
+                break
+            collector.step()  # act, and add the transition to the buffer
+        run.finish(run.step * collector.env.simulator_steps, training_data)
+
+
+def due_updates(learner: SAC, run: "Run") -> Iterator[None]:
+    """Usually one, and many when the random steps end. Between them, the run may stop or save."""
+    for _ in range(learner.updates, learner.updates_due(run.step)):
+        stop_if_asked()
+        yield
+        run.advance(max(0, learner.updates))
+        run.save_if_due()
+
+
+# ============================== The method ends here. The rest runs it, fast and safely. ==============================
+
+
+# ---------------------------------------- Defaults ----------------------------------------
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
+    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
+}
+# The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
+STOCK = PRESETS["sar"] | {"action_repeat": 4, "episode_length": 1000, "eval_suites": ("clean", "moderate", "hard")}
+STOCK |= {"preset": "sar", "exp_name": "sac", "aux_learning_rate": 1e-3, "eval_episodes": 10}
+
+
+def task_defaults(env_id: str) -> dict[str, Any]:
+    if is_gym_id(env_id):
+        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
+    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
+
+
+def make_args(**given: Any) -> Args:
+    """The given settings, with this baseline's and this task's in place of the others."""
+    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
+    algo = given.get("algo", Args.algo)
+    check_flags(algo, given)
+    preset = with_defaults(given, {"preset": ALGORITHMS[algo].preset}).preset
+    defaults = PRESETS[preset] | {"preset": preset, "exp_name": algo} | ALGORITHMS[algo].defaults
+    if preset == "ear":
+        defaults |= {"eval_suites": ("clean", "color_hard", "video_easy"), "eval_episodes": 100}
+    if algo == "vai" and "preset" not in given:  # VAI's own replay and encoder, which has the size in Table 1 of EAR
+        defaults |= {"buffer_size": 250_000} | ({} if env_id.startswith("finger-") else {"num_convs": 4})
+    args = with_defaults(given, defaults | task_defaults(env_id))
+    check_args(args)
+    sizes = "num_target_augs", "num_online_augs", "keypoint_updates", "mask_updates", "vai_batch_size", "num_keypoints"
+    unsigned = "aux_learning_rate", "adapt_batch_size", "vai_frames", "mask_threshold"
+    check_ranges(args, positive=(*sizes, "mask_filters"), fractions=("aux_tau",), unsigned=unsigned)
+    if args.aux_batch_size < 2:
+        raise RunError("--aux-batch-size must be at least 2, for batch normalisation.")
+    if algo == "sada" and not 0 < len(args.strong_augs) <= args.batch_size:
+        raise RunError("--strong-augs needs at least one augmentation, and no more than --batch-size.")
+    if algo == "dr" and is_gym_id(env_id):
+        raise RunError(
+            "--algo dr recolours a DeepMind Control task. Randomise your own environment, and use --algo sac."
+        )
+    return args
+
+
+def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run of format 1 did, where that is not today's default."""
+    return {"revision": 1} if stored["algo"] in ("soda", "vai") else {}
+
+
+def check_flags(algo: str, given: Iterable[str]) -> None:
+    if algo not in ALGORITHMS:
+        raise RunError(f"this script has no section for --algo {algo}, only for {', '.join(ALGORITHMS)}.")
+    for name in given:
+        owners = [owner for owner, baseline in ALGORITHMS.items() if name in baseline.flags]
+        if owners and algo not in owners:
+            raise RunError(f"{flag(name)} does not apply to --algo {algo}, only to {', '.join(owners)}.")
+
+
+# ---------------------------------------- Fast layers ----------------------------------------
+
+
+class Mixed(nn.Sequential):
+    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            return super().forward(x)
+
+
+class Flatten(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+@torch.no_grad()
+def output_shape(network: nn.Module, input_shape: Sequence[int]) -> tuple[int, ...]:
+    """For one sample. A copy in evaluation mode computes it, so that no statistic moves."""
+    return tuple(copy.deepcopy(network).eval()(torch.zeros(1, *input_shape)).shape[1:])
+
+
+# ---------------------------------------- Frames ----------------------------------------
+
+
+def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
+    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
+
+
+def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
+    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
+    if augmentation == "none":
+        return frames
+    if augmentation == "shift":
+        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
+    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
+    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
+
+
+# ---------------------------------------- Collecting ----------------------------------------
 
 
 class Collector:
@@ -1408,43 +1490,19 @@ class Collector:
         stop_if_asked()
         next_obs, reward, terminated, truncated, _ = (self.pending or self.act())()
         self.replay.add(self.obs, self.action, reward, next_obs, terminated, first=self.done)
-        self.obs, self.score, self.done = next_obs, self.score + reward, terminated or truncated
+        self.obs = next_obs
+        self.score += reward
+        self.done = terminated or truncated
         self.run.step += 1
-        self.run.log_returns([self.score] * bool(self.done))
+        if self.done:
+            self.run.log_returns([self.score])
         self.run.save_if_due()
 
     def close(self) -> None:
-        self.thread.apply_async(self.env.close).wait(2) if self.thread else self.env.close()  # a step may be stuck
-
-
-def train(args: Args) -> None:
-    torch.manual_seed(args.seed)
-    check_sizes(args)
-    spaces = check_suites(args)
-    learner = make_learner(args, *spaces)
-    training_data = learner.load_data()
-    replay = Replay(args, spaces, learner.device)
-    say(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
-
-    with Run(args, learner, spaces, replay=replay) as run, closing(Collector(learner, replay, run)) as collector:
-        while True:
-            collector.look_ahead()
-            for _ in due_updates(learner, run):
-                learner.log(run, learner.update(replay))
-            run.evaluate_if_due()
-            if run.step >= args.total_timesteps:
-                break
-            collector.step()
-        run.finish(run.step * collector.env.simulator_steps, training_data)
-
-
-def due_updates(learner: SAC, run: "Run") -> Iterator[None]:
-    """Usually one, and many when the random steps end. Between them, the run may stop or save."""
-    for _ in range(learner.updates, learner.updates_due(run.step)):
-        stop_if_asked()
-        yield
-        run.advance(max(0, learner.updates))
-        run.save_if_due()
+        if self.thread:
+            self.thread.apply_async(self.env.close).wait(2)  # a step may be stuck
+        else:
+            self.env.close()
 
 
 def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:

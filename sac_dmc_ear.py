@@ -16,6 +16,9 @@ from this one and the action. It is tested on the DMControl Generalization Bench
 Choi, Lee, Jeong and Min, "Environment Agnostic Representation for Visual Reinforcement learning", ICCV 2023.
 
     python sac_dmc_ear.py --env-id walker-walk
+
+The sections to read: Args, Networks, EAR's equations, SAC's equations, Players, SAC, EAR, Replay, Training.
+Below the line of = signs: defaults, our recipe, speed, environments, evaluation, checkpoints and the command line.
 """
 
 import contextlib
@@ -71,6 +74,8 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
+Losses = dict[str, Tensor]
+Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal[
     "none", "jitter", "jitter_overlay", "conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"
 ]
@@ -220,65 +225,7 @@ class Args:
     """steps after which a test episode that has not ended is cut, with a warning"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
-    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
-}
-RECIPE: dict[str, Any] = {"strong_augs": ("none", "jitter", "overlay", "jitter_overlay", "rotate", "shift")}
-RECIPE |= {"exp_name": "recipe", "factorize": False, "aug_strength": 0.0}
-RECIPE |= {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
-# The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
-STOCK = PRESETS["ear"] | {"action_repeat": 4, "episode_length": 1000}
-STOCK |= {"eval_suites": ("clean", "color_hard", "video_easy"), "strong_augs": (), "exp_name": "ear", "factorize": True}
-STOCK |= {"aug_strength": 1.0, "sep_coef": 0.01, "recon_coef": 1.0, "ess_coef": 0.2}
-
-
-def task_defaults(env_id: str) -> dict[str, Any]:
-    if is_gym_id(env_id):
-        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
-    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
-
-
-def make_args(**given: Any) -> Args:
-    """The given settings, with the paper's for this task in place of the others."""
-    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
-    method = RECIPE if given.get("recipe", Args.recipe) else {}
-    args = with_defaults(given, PRESETS[given.get("preset", Args.preset)] | method | task_defaults(env_id))
-    check_args(args)
-    weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength", "consistency_coef"
-    check_ranges(args, ("student_learning_rate",), fractions=("dropout", "target_aug_share"), unsigned=weights)
-    if not args.factorize and (args.sep_coef or args.recon_coef or args.ess_on == "esf"):
-        raise RunError("--no-factorize leaves no ESF, so it needs --sep-coef 0 --recon-coef 0, and no --ess-on esf.")
-    if args.residual_block and not args.factorize:
-        raise RunError("--no-factorize leaves no block, so it takes no --residual-block.")
-    if len(args.strong_augs) > args.batch_size:
-        raise RunError("--strong-augs share a batch, so they can be no more than --batch-size.")
-    if args.factorize and args.batch_size * map_side(args) < 2:
-        raise RunError("the factorization block normalises over the batch: raise --batch-size.")
-    return args
-
-
-def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run of format 1 did, where that is not today's default."""
-    return {}
-
-
 # ---------------------------------------- Networks ----------------------------------------
-
-
-class Mixed(nn.Sequential):
-    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
-            return super().forward(x)
-
-
-class Flatten(nn.Module):
-    """Flattens in channels-last order, which needs no copy."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
 
 
 def initialize(layer: nn.Module) -> None:
@@ -301,11 +248,13 @@ class Encoder(nn.Module):
 
     def __init__(self, args: Args, channels: int) -> None:
         super().__init__()
-        filters, cut = args.num_filters, 2 * round(0.7 * args.num_convs)
+        filters = args.num_filters
         layers: list[nn.Module] = [nn.Conv2d(channels, filters, 3, stride=2), nn.ReLU(inplace=True)]
         for _ in range(args.num_convs - 1):
             layers += nn.Conv2d(filters, filters, 3), nn.ReLU(inplace=True)
-        self.early, self.late = Mixed(*layers[:cut]).apply(initialize), Mixed(*layers[cut:]).apply(initialize)
+        cut = 2 * round(0.7 * args.num_convs)
+        self.early = Mixed(*layers[:cut]).apply(initialize)
+        self.late = Mixed(*layers[cut:]).apply(initialize)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.late(self.early(obs))  # (B, 9, 84, 84) in [0, 1] -> (B, 32, 37, 37) after 3 layers
@@ -320,7 +269,8 @@ class Projection(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         linear = nn.Linear(args.num_filters * map_side(args) ** 2, args.feature_dim)
-        self.linear, self.norm = Mixed(Flatten(), linear).apply(initialize), nn.LayerNorm(args.feature_dim)
+        self.linear = Mixed(Flatten(), linear).apply(initialize)
+        self.norm = nn.LayerNorm(args.feature_dim)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.norm(self.linear(features).float()).tanh()  # the code, (B, feature_dim)
@@ -343,7 +293,8 @@ class Policy(NamedTuple):
 class Actor(nn.Module):
     def __init__(self, args: Args, action_dim: int) -> None:
         super().__init__()
-        self.project, self.head = Projection(args), mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
+        self.project = Projection(args)
+        self.head = mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
 
     def forward(self, features: Tensor) -> Policy:
         mean, spread = self.head(self.project(features)).chunk(2, dim=1)
@@ -369,7 +320,9 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__()
-        self.args, self.encoder, self.actor = args, self.encoder_class(args, obs_shape[0]), Actor(args, action_dim)
+        self.args = args
+        self.encoder = self.encoder_class(args, obs_shape[0])
+        self.actor = Actor(args, action_dim)
 
     def see(self, frames: Tensor) -> Tensor:
         """The network's input for acting: the centre of each uint8 stack."""
@@ -381,15 +334,121 @@ class Agent(nn.Module):
     def act(self, frames: np.ndarray, explore: bool = False) -> np.ndarray:
         """The mean action, or a sampled one, in [-1, 1] for each uint8 stack of a (B, 9, H, W) array."""
         self.eval()
-        policy = self.actor(self.encoder(self.see(torch.as_tensor(frames, device=next(self.parameters()).device))))
-        return (policy.sample()[0] if explore else policy.mean.tanh()).cpu().numpy()
+        obs = self.see(torch.as_tensor(frames, device=next(self.parameters()).device))
+        policy = self.actor(self.encoder(obs))
+        action = policy.sample()[0] if explore else policy.mean.tanh()
+        return action.cpu().numpy()
+
+
+# ---------------------------------------- EAR's equations ----------------------------------------
+#
+#   Paper            Here                        Paper               Here
+#   A₁, A₂           EAR.views                   P^q, P^t            critic.project, target_critic.project
+#   E^base, E^fac    encoder.base, encoder.fac   Q^q                 predictor
+#   f, f^EAF, f^ESF  base, eaf, esf              α, β, γ of Eq. 6    sep_coef, recon_coef, ess_coef
+#
+# In the code, `alpha` and `gamma` are SAC's temperature and discount.
+
+
+def environment(frames: Tensor, first: Callable[..., Tensor], second: Callable[..., Tensor], strength: float) -> Tensor:
+    """A₁ or A₂: one augmentation on half of the batch and the other on the rest, alike for o_t and o_t+1."""
+    half = len(frames) // 2
+    return torch.cat([first(frames[:half], strength), second(frames[half:], strength)]) if strength else frames
+
+
+class FactorizingEncoder(Encoder):
+    """E^base, then E^fac. Its output is the EAF, which is all that the actor and the critic see."""
+
+    def __init__(self, args: Args, channels: int) -> None:
+        super().__init__(args, channels)
+        wide, narrow = args.num_filters, math.ceil(args.num_filters / 2)
+        layers: list[nn.Module] = []
+        if args.factorize:
+            for inputs in wide, narrow:
+                layers += nn.Conv2d(inputs, narrow, 3, padding=1), nn.BatchNorm2d(narrow)
+                layers += nn.ReLU(inplace=True), Dropout(args.dropout)
+            layers += nn.Conv2d(narrow, wide, 3, padding=1), nn.BatchNorm2d(wide)  # no ReLU: the EAF is signed
+        block = Bypassed if args.residual_block else Mixed
+        self.fac = block(*layers).apply(initialize)
+
+    def base(self, obs: Tensor) -> Tensor:
+        return super().forward(obs)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.fac(self.base(obs))
+
+    def factorize(self, obs: Tensor) -> dict[str, Tensor]:
+        """Eq. 1: the ESF is what the EAF leaves. Each map is (B, 32, 21, 21)."""
+        base = self.base(obs)
+        eaf = self.fac(base)
+        return {"base": base, "eaf": eaf, "esf": base - eaf}
+
+
+class FactorizingAgent(Agent):
+    encoder_class = FactorizingEncoder
+    encoder: FactorizingEncoder
+
+
+def separation_loss(eaf: Tensor, esf: Tensor) -> Tensor:
+    """Eq. 2: the two parts, pooled over space, should be orthogonal."""
+    return F.cosine_similarity(eaf.sum((2, 3)).float(), esf.sum((2, 3)).float()).abs().mean()
+
+
+def reconstruction_loss(eaf: Tensor, esf: Tensor, opposite: Tensor) -> Tensor:
+    """Eq. 3: one step's content in the other step's environment is that step's opposite view."""
+    eaf_t, eaf_next = halves(eaf)  # of A₁(o_t) and A₂(o_t+1)
+    esf_t, esf_next = halves(esf)
+    f_t, f_next = halves(opposite)  # of A₂(o_t) and A₁(o_t+1)
+    return F.mse_loss((eaf_t + esf_next).float(), f_t.float()) + F.mse_loss((eaf_next + esf_t).float(), f_next.float())
+
+
+class ActionConditionedPredictor(nn.Module):
+    """Eq. 4: the next feature map, from this one and the action, which is tiled as channels."""
+
+    def __init__(self, channels: int, action_dim: int) -> None:
+        super().__init__()
+        self.net = Mixed(
+            nn.Conv2d(channels + action_dim, 3 * channels, 3, padding=1),
+            nn.ReLU(inplace=True),
+            nn.BatchNorm2d(3 * channels),
+            nn.Conv2d(3 * channels, channels, 3, padding=1),
+        )
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        tiled = action.to(features.dtype)[:, None, None].repeat(1, *features.shape[2:], 1)  # (B, H, W, A)
+        joined = torch.cat([features.permute(0, 2, 3, 1), tiled], dim=3)  # along the channels, which stay last
+        return self.net(joined.permute(0, 3, 1, 2))
+
+
+def state_shift_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    """Eq. 5: the predicted code of the next EAF should point where the momentum encoder's does."""
+    return -F.cosine_similarity(prediction, target).mean()
+
+
+# ---------------------------------------- SAC's equations ----------------------------------------
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 4 of SAR: the negative soft value of the policy's own actions."""
+    return -soft_value(q, log_prob, alpha).mean()
+
+
+def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 5 of SAR: Q - α log π, with the lower of the two heads."""
+    return q.amin(0) - alpha * log_prob
+
+
+def critic_loss(q: Tensor, target: Tensor) -> Tensor:
+    """Eq. 6 of SAR: the squared Bellman error, summed over the two heads."""
+    return ((q - target) ** 2).mean(1).sum()
+
+
+def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
+    """Raises the temperature while the entropy is below -1 for each action dimension."""
+    return alpha * (action_dim - log_prob.detach()).mean()
 
 
 # ---------------------------------------- Players ----------------------------------------
-
-
-Losses = dict[str, Tensor]
-Gradients = dict[str, Sequence[Tensor]]
 
 
 class Learner(nn.Module):
@@ -407,18 +466,27 @@ class Learner(nn.Module):
 
     def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
         """Gives parameters to a player. One that exists keeps its Adam and the parameters that it has."""
-        given, known = list(parameters), set(self.players.setdefault(name, []))
-        self.players[name] += (new := [parameter for parameter in given if parameter not in known])
+        given = list(parameters)
+        known = set(self.players.get(name, []))
+        new = [parameter for parameter in given if parameter not in known]
+        self.players.setdefault(name, []).extend(new)
         if not known:
             self.optimizers[name] = torch.optim.Adam(new, lr, fused=True, **adam)
         elif known <= set(given):  # these settings are then for all of them
             group = self.optimizers[name].param_groups[0]
-            group |= {"params": group["params"] + new, "lr": lr, **adam}
+            group.update(params=group["params"] + new, lr=lr, **adam)
         else:
             self.optimizers[name].add_param_group({"params": new, "lr": lr, **adam})
 
+    def minimize(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> Losses:
+        """One forward pass, then a backward pass and a step of Adam for each player. Returns the terms to log."""
+        losses, logs = self.fused(objective)(*inputs)
+        grads, logs = self.differentiate(losses, logs)
+        self.descend(grads)
+        return logs
+
     def gradients(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> tuple[Gradients, Losses]:
-        """From one forward pass, the gradient of each player's loss for that player alone."""
+        """The gradient of each player's loss for that player alone, so no loss needs a `detach` to spare another."""
         losses, logs = objective(*inputs)
         grads: Gradients = {
             name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
@@ -472,37 +540,6 @@ class Batch(NamedTuple):
         return self.frames[:, 1:].flatten(1, 2)
 
 
-def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
-    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
-
-
-def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
-    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
-    if augmentation == "none":
-        return frames
-    if augmentation == "shift":
-        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
-    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
-    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
-    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
-
-
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """The squared Bellman error, summed over the two heads (Eq. 6 of SAR)."""
-    return ((q - target) ** 2).mean(1).sum()
-
-
-def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """The negative soft value of the policy's own actions (Eq. 4 of SAR)."""
-    return (alpha * log_prob - q.amin(0)).mean()
-
-
-def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
-    """Raises the temperature while the entropy is below -1 for each action dimension."""
-    return alpha * (action_dim - log_prob.detach()).mean()
-
-
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
     """One step of an exponential moving average."""
@@ -510,20 +547,22 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 class SAC(Learner):
-    """Soft actor-critic from pixels. The critic's loss trains the encoder, and the actor's does not."""
+    """Soft actor-critic from pixels. The encoder is the critic's, so the actor's loss leaves it alone."""
 
     agent_class = Agent
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args)
-        self.agent, self.critic = self.agent_class(args, obs_shape, action_dim), Critic(args, action_dim)
+        self.agent = self.agent_class(args, obs_shape, action_dim)
+        self.critic = Critic(args, action_dim)
         self.target_encoder = copy.deepcopy(self.agent.encoder).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_alpha)))
         self.add_player("critic", [*self.agent.encoder.parameters(), *self.critic.parameters()], args.learning_rate)
         self.add_player("actor", self.agent.actor.parameters(), args.learning_rate)
         self.add_player("alpha", [self.log_alpha], args.alpha_learning_rate, betas=(0.5, 0.999))
-        self.updates, self.random_steps = 0, args.learning_starts
+        self.updates = 0
+        self.random_steps = args.learning_starts
 
     def get_extra_state(self) -> int:
         return self.updates
@@ -544,9 +583,9 @@ class SAC(Learner):
 
     @torch.no_grad()
     def soft_target(self, batch: Batch, next_features: Tensor, next_code: Tensor) -> Tensor:
-        """r + γ V(s'), where the actor picks the next action and the target values it (Eq. 5 of SAR)."""
+        """r + γ V(s'), where the actor picks the next action and the target critic values it."""
         action, log_prob = self.agent.actor(next_features).sample()
-        value = self.target_critic(next_code, action).amin(0) - self.log_alpha.exp() * log_prob
+        value = soft_value(self.target_critic(next_code, action), log_prob, self.log_alpha.exp())
         return batch.reward + self.args.gamma * (1 - batch.terminated) * value
 
     @torch.no_grad()
@@ -560,9 +599,10 @@ class SAC(Learner):
         logs = {"qf_loss": losses["critic"], "qf_values": q.mean()}
         if policy is not None:
             action, log_prob = policy.sample()
-            alpha = logs["alpha"] = self.log_alpha.exp()
-            losses["actor"] = logs["actor_loss"] = actor_loss(self.critic(code, action), log_prob, alpha)
-            losses["alpha"] = logs["alpha_loss"] = alpha_loss(alpha, log_prob, action.shape[1])
+            alpha = self.log_alpha.exp()
+            losses["actor"] = actor_loss(self.critic(code, action), log_prob, alpha)
+            losses["alpha"] = alpha_loss(alpha, log_prob, action.shape[1])
+            logs |= {"alpha": alpha, "actor_loss": losses["actor"], "alpha_loss": losses["alpha"]}
         return losses, logs
 
     def losses_on(self, features: Tensor, action: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
@@ -585,10 +625,9 @@ class SAC(Learner):
         args = self.args
         self.train()
         self.schedule(self.updates)  # there is one update for each step
+        batch = replay.sample(args.batch_size)
         train_actor = self.updates % args.policy_frequency == 0
-        losses, logs = self.fused(self.losses)(replay.sample(args.batch_size), train_actor)
-        grads, logs = self.differentiate(losses, logs)
-        self.descend(grads)
+        logs = self.minimize(self.losses, batch, train_actor)
         if self.updates % args.target_network_frequency == 0:
             follow(self.target_encoder, self.agent.encoder, args.encoder_tau)
             follow(self.target_critic.project, self.critic.project, args.encoder_tau)
@@ -599,6 +638,383 @@ class SAC(Learner):
     def log(self, run: "Run", logs: Losses) -> None:
         if self.updates % (50 * self.args.policy_frequency) == 1:  # reading a loss waits for the device
             run.log_losses(logs)
+
+
+# ---------------------------------------- EAR ----------------------------------------
+
+
+class EAR(SAC):
+    """The critic's projection is P^q, so the target's, which follows it, is P^t."""
+
+    agent_class = FactorizingAgent
+    agent: FactorizingAgent
+    target_encoder: FactorizingEncoder
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.acp = ActionConditionedPredictor(args.num_filters, action_dim)
+        self.predictor = nn.Linear(args.feature_dim, args.feature_dim)  # Q^q
+        heads = nn.ModuleList([self.acp, self.predictor] if args.ess_coef else [])
+        if args.inverse_coef:
+            self.inverse = mlp(2 * args.feature_dim, args.hidden_dim, action_dim)
+            heads.append(self.inverse)
+        self.add_player("critic", [*self.players["critic"], *heads.parameters()], args.learning_rate)
+
+    def views(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[A₁(o_t); A₂(o_t+1)], its opposite [A₂(o_t); A₁(o_t+1)], and a weakly augmented o_t+1.
+
+        All share one crop, because Eq. 3 and 4 compare feature maps position by position.
+        """
+        args = self.args
+        cropped = augment(frames.flatten(1, 2), args.augmentation, args.image_size)
+        frames = cropped.unflatten(1, frames.shape[1:3]).to(self.dtype) / 255  # (B, stack + 1, 3, 84, 84)
+        t, t_next = slice(None, -1), slice(1, None)  # the frames of o_t and of o_t+1
+        a1 = environment(frames, random_box, color_jitter, args.aug_strength)
+        a2 = environment(frames, color_jitter, random_box, args.aug_strength)
+        weak = environment(frames[:, t_next], color_jitter, random_box, args.aug_strength * args.target_aug_share)
+        pair = torch.cat([a1[:, t], a2[:, t_next]])
+        opposite = torch.cat([a2[:, t], a1[:, t_next]])
+        return stacked(pair), stacked(opposite), stacked(weak)
+
+    def control_losses(self, batch: Batch, eaf: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
+        """SAC's own, on the EAF."""
+        return self.losses_on(eaf, batch.action, target, train_actor)
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        """Eq. 6 trains the critic's player: the encoder, the Q heads and every head of EAR's."""
+        args, encoder, project = self.args, self.agent.encoder, self.critic.project
+        if is_plain_sac(args):  # no augmentation and no term of EAR's, as in Table 5's first row
+            target = self.target(batch)
+            parts = encoder.factorize(self.pixels(batch.obs))
+        else:
+            pair, opposite, weak = self.views(batch.frames)
+            parts = encoder.factorize(pair)  # Eq. 1, for both steps in one batch
+            # The actor picks the next action from the strong view, and the momentum networks value it on the weak
+            # one. They run in training mode, so dropout and the batch's statistics act on the targets too.
+            with torch.no_grad():
+                momentum = self.target_encoder.factorize(weak)
+                next_code = self.target_critic.project(momentum["eaf"])
+                target = self.soft_target(batch, parts["eaf"][len(weak) :], next_code)
+        now = {name: first_rows(part, len(target)) for name, part in parts.items()}  # part[:B], of A₁(o_t)
+        losses, logs = self.control_losses(batch, now["eaf"], target, train_actor)  # L_RL
+
+        terms = {}
+        if args.sep_coef:  # Eq. 2
+            terms["separation"] = args.sep_coef, separation_loss(now["eaf"], now["esf"])
+        if args.recon_coef or args.consistency_coef:
+            other = encoder.base(opposite)
+        if args.recon_coef:  # Eq. 3
+            terms["reconstruction"] = args.recon_coef, reconstruction_loss(parts["eaf"], parts["esf"], other)
+        if args.ess_coef:  # Eq. 4 and 5. `ess_on` is "eaf", except in Table 6.
+            prediction = self.predictor(project(self.acp(now[args.ess_on], batch.action)))
+            goal = next_code if args.ess_on == "eaf" else self.target_critic.project(momentum[args.ess_on])
+            terms["state_shift"] = args.ess_coef, state_shift_loss(prediction, goal)
+        if args.inverse_coef:  # from the authors' release: the codes of both steps must give the action away
+            guess = self.inverse(torch.cat(project(parts["eaf"]).chunk(2), dim=1))
+            terms["inverse_dynamics"] = args.inverse_coef, F.mse_loss(guess, batch.action)
+        if args.consistency_coef:  # from the release too
+            terms["consistency"] = args.consistency_coef, F.mse_loss(parts["eaf"].float(), encoder.fac(other).float())
+        for name, (weight, term) in terms.items():  # Eq. 6
+            losses["critic"] = losses["critic"] + weight * term
+            logs[name] = term
+        return losses, logs | spreads(parts)
+
+
+def make_learner(args: Args, obs_shape: Sequence[int], action_dim: int) -> SAC:
+    learner = (Recipe if args.strong_augs else EAR)(args, obs_shape, action_dim)
+    return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+# ---------------------------------------- Replay ----------------------------------------
+
+
+class Replay:
+    """A ring of single uint8 frames, each with the action, reward and end of the step that led to it.
+
+    Frames are numbered from the start of the run. They go to `folder` in segments as they come, so
+    that a checkpoint has to write only the last segment.
+    """
+
+    def __init__(self, args: Args, spaces: tuple[Sequence[int], int], device: torch.device) -> None:
+        (channels, height, width), action_dim = spaces
+        self.stack = args.frame_stack
+        self.device = device
+        self.folder = Path(args.run_dir) / "replay"
+        self.capacity = min(args.buffer_size, 2 * args.total_timesteps)
+        self.segment = min(args.buffer_size, 1000)
+        shape = self.capacity, channels // self.stack, height, width
+        home = device if math.prod(shape) < 0.7 * memory_of(device) else torch.device("cpu")
+        check_memory(math.prod(shape), home, "lower --buffer-size or --image-size")
+        self.frames = torch.empty(shape, dtype=torch.uint8, device=home)
+        self.steps = torch.zeros((self.capacity, action_dim + 2), device=home)
+        self.ages = torch.zeros(self.capacity, dtype=torch.long)  # steps since the episode began
+        self.count = self.oldest = self.oldest_saved = 0
+
+    def add(
+        self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool, first: bool
+    ) -> None:
+        if first:
+            self.append(obs, [0.0] * self.steps.shape[1], age=0)
+        self.append(next_obs, [*action, reward, terminated], int(self.ages[(self.count - 1) % self.capacity]) + 1)
+
+    def append(self, stack: np.ndarray, step: list[float], age: int) -> None:
+        slot = self.count % self.capacity
+        self.frames[slot] = torch.from_numpy(stack[-self.frames.shape[1] :])
+        self.steps[slot] = torch.from_numpy(np.array(step, np.float32))
+        self.ages[slot] = age
+        self.count += 1
+        self.oldest = max(self.oldest, self.count - self.capacity)
+        if self.count % self.segment == 0:
+            self.write_last_segment()
+
+    def draw(self, count: int) -> Tensor:
+        """The numbers of frames that end a transition whose earlier frames are all still here."""
+        ends = torch.empty(0, dtype=torch.long)
+        while len(ends) < count:
+            drawn = torch.randint(self.oldest, self.count, (count,))
+            age = self.ages[drawn % self.capacity]
+            ends = torch.cat([ends, drawn[(age > 0) & (drawn - age.clamp(max=self.stack) >= self.oldest)]])
+        return ends[:count]
+
+    def read(self, column: Tensor, numbers: Tensor) -> Tensor:
+        slots = (numbers % self.capacity).flatten().to(column.device, non_blocking=True)
+        return column.index_select(0, slots).unflatten(0, numbers.shape).to(self.device, non_blocking=True)
+
+    def frames_before(self, ends: Tensor, lags: Tensor) -> Tensor:
+        """For each end, the frames `lags` steps earlier. An episode's first frame stands for those before it."""
+        reach = self.ages[ends % self.capacity].minimum(ends - self.oldest)
+        return self.read(self.frames, ends[:, None] - lags.minimum(reach[:, None]))
+
+    def sample(self, count: int) -> Batch:
+        ends = self.draw(count)
+        steps = self.read(self.steps, ends)
+        frames = self.frames_before(ends, torch.arange(self.stack, -1, -1))
+        return Batch(frames, steps[:, :-2], steps[:, -2], steps[:, -1])
+
+    def write_last_segment(self) -> None:
+        index = (self.count - 1) // self.segment
+        slots = torch.arange(index * self.segment, self.count) % self.capacity
+        self.folder.mkdir(exist_ok=True)
+        save_tensors(self.folder / f"{index}.pt", [part[slots].cpu() for part in (self.frames, self.steps, self.ages)])
+
+    def state_dict(self) -> dict[str, int]:
+        """Brings the folder up to date. It keeps what the checkpoint now on disk needs, too."""
+        if self.count % self.segment:
+            self.write_last_segment()
+        for path in self.folder.glob("[0-9]*.pt"):
+            if path.stem.isdigit() and int(path.stem) < self.oldest_saved // self.segment:
+                path.unlink()
+        self.oldest_saved = self.oldest
+        return {"oldest": self.oldest, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.oldest = self.oldest_saved = state["oldest"]
+        self.count = state["count"]
+        for start in range(self.oldest // self.segment * self.segment, self.count, self.segment):
+            path = self.folder / f"{start // self.segment}.pt"
+            if not path.is_file():
+                raise RunError(f"{path} is missing, and --resume needs the whole replay buffer. The agent still loads.")
+            numbers = torch.arange(max(start, self.oldest), min(start + self.segment, self.count))
+            for column, saved in zip((self.frames, self.steps, self.ages), load_tensors(path), strict=True):
+                column[numbers % self.capacity] = saved[numbers - start].to(column.device)
+        self.ages[~self.steps.isfinite().all(1).cpu()] = 0  # format 1 may hold a NaN reward, which is now never drawn
+
+
+# ---------------------------------------- Training ----------------------------------------
+
+
+def train(args: Args) -> None:
+    torch.manual_seed(args.seed)
+    check_sizes(args)
+    spaces = check_suites(args)
+    learner = make_learner(args, *spaces)
+    training_data = learner.load_data()
+    replay = Replay(args, spaces, learner.device)
+    say(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
+
+    with Run(args, learner, spaces, replay=replay) as run, closing(Collector(learner, replay, run)) as collector:
+        while True:
+            collector.look_ahead()
+            for _ in due_updates(learner, run):
+                learner.log(run, learner.update(replay))
+            run.evaluate_if_due()
+            if run.step >= args.total_timesteps:
+                break
+            collector.step()  # act, and add the transition to the buffer
+        run.finish(run.step * collector.env.simulator_steps, training_data)
+
+
+def due_updates(learner: SAC, run: "Run") -> Iterator[None]:
+    """Usually one, and many when the random steps end. Between them, the run may stop or save."""
+    for _ in range(learner.updates, learner.updates_due(run.step)):
+        stop_if_asked()
+        yield
+        run.advance(max(0, learner.updates))
+        run.save_if_due()
+
+
+# ============================== The method ends here. The rest runs it, fast and safely. ==============================
+
+
+# ---------------------------------------- Defaults ----------------------------------------
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
+    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
+}
+RECIPE: dict[str, Any] = {"strong_augs": ("none", "jitter", "overlay", "jitter_overlay", "rotate", "shift")}
+RECIPE |= {"exp_name": "recipe", "factorize": False, "aug_strength": 0.0}
+RECIPE |= {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
+# The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
+STOCK = PRESETS["ear"] | {"action_repeat": 4, "episode_length": 1000}
+STOCK |= {"eval_suites": ("clean", "color_hard", "video_easy"), "strong_augs": (), "exp_name": "ear", "factorize": True}
+STOCK |= {"aug_strength": 1.0, "sep_coef": 0.01, "recon_coef": 1.0, "ess_coef": 0.2}
+
+
+def task_defaults(env_id: str) -> dict[str, Any]:
+    if is_gym_id(env_id):
+        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
+    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
+
+
+def make_args(**given: Any) -> Args:
+    """The given settings, with the paper's for this task in place of the others."""
+    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
+    method = RECIPE if given.get("recipe", Args.recipe) else {}
+    args = with_defaults(given, PRESETS[given.get("preset", Args.preset)] | method | task_defaults(env_id))
+    check_args(args)
+    weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength", "consistency_coef"
+    check_ranges(args, ("student_learning_rate",), fractions=("dropout", "target_aug_share"), unsigned=weights)
+    if not args.factorize and (args.sep_coef or args.recon_coef or args.ess_on == "esf"):
+        raise RunError("--no-factorize leaves no ESF, so it needs --sep-coef 0 --recon-coef 0, and no --ess-on esf.")
+    if args.residual_block and not args.factorize:
+        raise RunError("--no-factorize leaves no block, so it takes no --residual-block.")
+    if len(args.strong_augs) > args.batch_size:
+        raise RunError("--strong-augs share a batch, so they can be no more than --batch-size.")
+    if args.factorize and args.batch_size * map_side(args) < 2:
+        raise RunError("the factorization block normalises over the batch: raise --batch-size.")
+    return args
+
+
+def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run of format 1 did, where that is not today's default."""
+    return {}
+
+
+# ---------------------------------------- Fast layers ----------------------------------------
+
+
+class Mixed(nn.Sequential):
+    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            return super().forward(x)
+
+
+class Flatten(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+@torch.no_grad()
+def output_shape(network: nn.Module, input_shape: Sequence[int]) -> tuple[int, ...]:
+    """For one sample. A copy in evaluation mode computes it, so that no statistic moves."""
+    return tuple(copy.deepcopy(network).eval()(torch.zeros(1, *input_shape)).shape[1:])
+
+
+# ---------------------------------------- EAR's augmentations ----------------------------------------
+
+
+def add_boxes(frames: Tensor, sides: Tensor) -> Tensor:
+    """Adds squares with (B, N) `sides` and random colours to (B, T, C, H, W) frames in [0, 1], the same for all T."""
+    count, _, channels, size, _ = frames.shape
+    corners = (torch.rand((2, *sides.shape), device=frames.device) * (size + 1 - sides)).floor()
+    offsets = torch.arange(size, device=frames.device) - corners[..., None]
+    rows, columns = ((offsets >= 0) & (offsets < sides[..., None])).to(frames.dtype)  # (B, N, size) each
+    colors = torch.rand((count, sides.shape[1], channels), device=frames.device, dtype=frames.dtype)
+    return (frames + torch.einsum("bnc,bnh,bnw->bchw", colors, rows, columns)[:, None]).clamp_(0, 1)
+
+
+def random_box(frames: Tensor, strength: float) -> Tensor:
+    """50 boxes on 84 by 84 pixels, most of them a single pixel, as in the authors' release."""
+    boxes = math.ceil(50 * strength * (frames.shape[-1] / 84) ** 2)
+    return add_boxes(frames, (2 * torch.randn((len(frames), boxes), device=frames.device)).floor().clamp(min=1))
+
+
+def recolor(frames: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
+    """Four (B,) adjustments of (B, T, C, H, W) frames in [0, 1], as one affine map of each pixel.
+
+    The hue is in turns about the grey axis. Frames that are not RGB have no saturation and no hue.
+    """
+    brightness, contrast, saturation, angle = (
+        x[:, None, None] for x in (brightness, contrast, saturation, math.tau * hue)
+    )
+    matrix = eye = torch.eye(frames.shape[2], device=frames.device)
+    if len(eye) == 3:
+        cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
+        matrix = 1 / 3 + saturation * (angle.cos() * (eye - 1 / 3) + angle.sin() * cross)
+    offset = brightness * (1 - contrast) * frames.mean((1, 2, 3, 4))[:, None, None]
+    matrix, offset = (brightness * contrast * matrix).to(frames.dtype), offset.to(frames.dtype)
+    return (matrix[:, None] @ frames.flatten(3)).add_(offset[:, None]).clamp_(0, 1).view_as(frames)
+
+
+def color_jitter(frames: Tensor, strength: float) -> Tensor:
+    """One draw for each sample, from the distributions of the authors' release."""
+    noise = strength * torch.randn((4, len(frames)), device=frames.device)
+    brightness, contrast = (1 + 0.5 * noise[:2]).clamp(0.5, 2)
+    return recolor(frames, brightness, contrast, (1 + 0.5 * noise[2]).clamp(0.5, 5), (0.4 * noise[3]).clamp(0, 0.5))
+
+
+# ---------------------------------------- EAR's helpers ----------------------------------------
+
+
+def is_plain_sac(args: Args) -> bool:
+    weights = args.sep_coef, args.recon_coef, args.ess_coef, args.inverse_coef, args.consistency_coef
+    return not (args.aug_strength or any(weights))
+
+
+def spreads(parts: dict[str, Tensor]) -> Losses:
+    """How much each part varies across a few samples, with the noise of dropout and of the augmentations."""
+    return {f"{name}_spread": parts[name][:8].float().std(0).mean() for name in ("eaf", "esf")}
+
+
+def stacked(frames: Tensor) -> Tensor:
+    return frames.flatten(1, 2).contiguous(memory_format=torch.channels_last)  # (B, T, C, H, W) -> (B, T C, H, W)
+
+
+def halves(maps: Tensor) -> Sequence[Tensor]:
+    """`maps.chunk(2)`, in an order of axes that keeps the gradient channels-last."""
+    return maps.permute(0, 2, 3, 1).chunk(2)
+
+
+def first_rows(maps: Tensor, count: int) -> Tensor:
+    """`maps[:count]`, whose gradient stays channels-last. A plain slice's does not, which slows the layers before."""
+    return maps.permute(0, 2, 3, 1)[:count].permute(0, 3, 1, 2)
+
+
+class Dropout(nn.Dropout):
+    """A CPU draws slowly, so at the rate of one half it cuts each draw into eight coins."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p == 0.5 and x.is_cpu):
+            return super().forward(x)
+        coins = torch.randint(-(2**63), 2**63 - 1, (math.ceil(x.numel() / 8),)).view(torch.uint8)[: x.numel()] & 2
+        return x * coins.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2).to(x.dtype)
+
+
+class Bypassed(Mixed):
+    """x + block(x). The last normalisation starts with a small gain, so the ESF, -block(x), starts small."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        nn.init.constant_(layers[-1].get_parameter("weight"), 0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
 
 
 # ---------------------------------------- Strong augmentations ----------------------------------------
@@ -672,219 +1088,6 @@ def strong_view(obs: Tensor, places: Places, args: Args) -> Tensor:
     return torch.cat(parts).contiguous(memory_format=torch.channels_last)
 
 
-# ---------------------------------------- EAR ----------------------------------------
-
-
-def add_boxes(frames: Tensor, sides: Tensor) -> Tensor:
-    """Adds squares with (B, N) `sides` and random colours to (B, T, C, H, W) frames in [0, 1], the same for all T."""
-    count, _, channels, size, _ = frames.shape
-    corners = (torch.rand((2, *sides.shape), device=frames.device) * (size + 1 - sides)).floor()
-    offsets = torch.arange(size, device=frames.device) - corners[..., None]
-    rows, columns = ((offsets >= 0) & (offsets < sides[..., None])).to(frames.dtype)  # (B, N, size) each
-    colors = torch.rand((count, sides.shape[1], channels), device=frames.device, dtype=frames.dtype)
-    return (frames + torch.einsum("bnc,bnh,bnw->bchw", colors, rows, columns)[:, None]).clamp_(0, 1)
-
-
-def random_box(frames: Tensor, strength: float) -> Tensor:
-    """50 boxes on 84 by 84 pixels, most of them a single pixel, as in the authors' release."""
-    boxes = math.ceil(50 * strength * (frames.shape[-1] / 84) ** 2)
-    return add_boxes(frames, (2 * torch.randn((len(frames), boxes), device=frames.device)).floor().clamp(min=1))
-
-
-def recolor(frames: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
-    """Four (B,) adjustments of (B, T, C, H, W) frames in [0, 1], as one affine map of each pixel.
-
-    The hue is in turns about the grey axis. Frames that are not RGB have no saturation and no hue.
-    """
-    brightness, contrast, saturation, angle = (
-        x[:, None, None] for x in (brightness, contrast, saturation, math.tau * hue)
-    )
-    matrix = eye = torch.eye(frames.shape[2], device=frames.device)
-    if len(eye) == 3:
-        cross = (eye.roll(1, 0) - eye.roll(1, 1)) / math.sqrt(3)
-        matrix = 1 / 3 + saturation * (angle.cos() * (eye - 1 / 3) + angle.sin() * cross)
-    offset = brightness * (1 - contrast) * frames.mean((1, 2, 3, 4))[:, None, None]
-    matrix, offset = (brightness * contrast * matrix).to(frames.dtype), offset.to(frames.dtype)
-    return (matrix[:, None] @ frames.flatten(3)).add_(offset[:, None]).clamp_(0, 1).view_as(frames)
-
-
-def color_jitter(frames: Tensor, strength: float) -> Tensor:
-    """One draw for each sample, from the distributions of the authors' release."""
-    noise = strength * torch.randn((4, len(frames)), device=frames.device)
-    brightness, contrast = (1 + 0.5 * noise[:2]).clamp(0.5, 2)
-    return recolor(frames, brightness, contrast, (1 + 0.5 * noise[2]).clamp(0.5, 5), (0.4 * noise[3]).clamp(0, 0.5))
-
-
-def environment(frames: Tensor, first: Callable[..., Tensor], second: Callable[..., Tensor], strength: float) -> Tensor:
-    """A₁ or A₂: one augmentation on half of the batch and the other on the rest, alike for o_t and o_t+1."""
-    half = len(frames) // 2
-    return torch.cat([first(frames[:half], strength), second(frames[half:], strength)]) if strength else frames
-
-
-class Dropout(nn.Dropout):
-    """A CPU draws slowly, so at the rate of one half it cuts each draw into eight coins."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p == 0.5 and x.is_cpu):
-            return super().forward(x)
-        coins = torch.randint(-(2**63), 2**63 - 1, (math.ceil(x.numel() / 8),)).view(torch.uint8)[: x.numel()] & 2
-        return x * coins.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2).to(x.dtype)
-
-
-class Bypassed(Mixed):
-    """x + block(x). The last normalisation starts with a small gain, so the ESF, -block(x), starts small."""
-
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__(*layers)
-        nn.init.constant_(layers[-1].get_parameter("weight"), 0.01)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)
-
-
-class FactorizingEncoder(Encoder):
-    """E^base, then E^fac. Its output is the EAF."""
-
-    def __init__(self, args: Args, channels: int) -> None:
-        super().__init__(args, channels)
-        wide, narrow = args.num_filters, math.ceil(args.num_filters / 2)
-        layers: list[nn.Module] = []
-        for inputs, outputs in ((wide, narrow), (narrow, narrow), (narrow, wide)) if args.factorize else ():
-            layers += (
-                nn.Conv2d(inputs, outputs, 3, padding=1),
-                nn.BatchNorm2d(outputs),
-                nn.ReLU(inplace=True),
-                Dropout(args.dropout),
-            )
-        self.fac = (Bypassed if args.residual_block else Mixed)(*layers[:-2]).apply(initialize)
-
-    def base(self, obs: Tensor) -> Tensor:
-        return super().forward(obs)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.fac(self.base(obs))
-
-    def factorize(self, obs: Tensor) -> dict[str, Tensor]:
-        """Eq. 1."""
-        base = self.base(obs)
-        eaf = self.fac(base)
-        return {"base": base, "eaf": eaf, "esf": base - eaf}
-
-
-class FactorizingAgent(Agent):
-    encoder_class = FactorizingEncoder
-
-
-def separation_loss(eaf: Tensor, esf: Tensor) -> Tensor:
-    """Eq. 2: the absolute cosine between the pooled parts."""
-    return F.cosine_similarity(eaf.sum((2, 3)).float(), esf.sum((2, 3)).float()).abs().mean()
-
-
-def reconstruction_loss(eaf: Tensor, esf: Tensor, opposite: Tensor) -> Tensor:
-    """Eq. 3. Each argument holds step t and then step t + 1, whose environments are swapped."""
-    # In this order of axes, the gradients stay channels-last.
-    (eaf_t, eaf_next), (esf_t, esf_next), (f_t, f_next) = (x.permute(0, 2, 3, 1).chunk(2) for x in (eaf, esf, opposite))
-    return F.mse_loss((eaf_t + esf_next).float(), f_t.float()) + F.mse_loss((eaf_next + esf_t).float(), f_next.float())
-
-
-class ActionConditionedPredictor(nn.Module):
-    """Eq. 4: the next feature map, from this one and the action, which is tiled as channels."""
-
-    def __init__(self, channels: int, action_dim: int) -> None:
-        super().__init__()
-        first, hidden = nn.Conv2d(channels + action_dim, 3 * channels, 3, padding=1), 3 * channels
-        self.net = Mixed(
-            first, nn.ReLU(inplace=True), nn.BatchNorm2d(hidden), nn.Conv2d(hidden, channels, 3, padding=1)
-        )
-
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        tiled = action.to(features.dtype)[:, None, None].repeat(1, *features.shape[2:], 1)
-        return self.net(torch.cat([features.permute(0, 2, 3, 1), tiled], dim=3).permute(0, 3, 1, 2))
-
-
-def state_shift_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """Eq. 5: the negative cosine."""
-    return -F.cosine_similarity(prediction, target).mean()
-
-
-def first_rows(maps: Tensor, count: int) -> Tensor:
-    """`maps[:count]`, whose gradient stays channels-last. A plain slice's does not, which slows the layers before."""
-    return maps.permute(0, 2, 3, 1)[:count].permute(0, 3, 1, 2)
-
-
-class EAR(SAC):
-    """The critic's projection is P^q, so the target's, which follows it, is P^t."""
-
-    agent_class = FactorizingAgent
-
-    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
-        super().__init__(args, obs_shape, action_dim)
-        self.acp = ActionConditionedPredictor(args.num_filters, action_dim)
-        self.predictor = nn.Linear(args.feature_dim, args.feature_dim)  # Q^q
-        heads = nn.ModuleList([self.acp, self.predictor] if args.ess_coef else [])
-        if args.inverse_coef:
-            self.inverse = mlp(2 * args.feature_dim, args.hidden_dim, action_dim)
-            heads.append(self.inverse)
-        self.add_player("critic", [*self.players["critic"], *heads.parameters()], args.learning_rate)
-
-    def views(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[A₁(o_t); A₂(o_t+1)], its opposite [A₂(o_t); A₁(o_t+1)], and a weakly augmented o_t+1.
-
-        All share one crop, because Eq. 3 and 4 compare feature maps position by position.
-        """
-        args, strength = self.args, self.args.aug_strength
-        cropped = augment(frames.flatten(1, 2), args.augmentation, args.image_size)
-        frames = cropped.unflatten(1, frames.shape[1:3]).to(self.dtype) / 255
-        a1 = environment(frames, random_box, color_jitter, strength)
-        a2 = environment(frames, color_jitter, random_box, strength)
-        weak = environment(frames[:, 1:], color_jitter, random_box, strength * args.target_aug_share)
-        stacks = torch.cat([a1[:, :-1], a2[:, 1:]]), torch.cat([a2[:, :-1], a1[:, 1:]]), weak
-        pair, opposite, weak = (x.flatten(1, 2).contiguous(memory_format=torch.channels_last) for x in stacks)
-        return pair, opposite, weak
-
-    def control_losses(self, batch: Batch, eaf: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
-        """SAC's own, on the EAF."""
-        return self.losses_on(eaf, batch.action, target, train_actor)
-
-    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
-        args, encoder, project = self.args, self.agent.encoder, self.critic.project
-        assert isinstance(encoder, FactorizingEncoder) and isinstance(self.target_encoder, FactorizingEncoder)
-        weights = args.sep_coef, args.recon_coef, args.ess_coef, args.inverse_coef, args.consistency_coef
-        if args.aug_strength or any(weights):
-            pair, opposite, weak = self.views(batch.frames)
-            parts = encoder.factorize(pair)
-            with torch.no_grad():
-                momentum = self.target_encoder.factorize(weak)
-                next_code = self.target_critic.project(momentum["eaf"])
-                target = self.soft_target(batch, parts["eaf"][len(weak) :], next_code)
-        else:  # plain SAC, whose two steps have a crop each
-            target, parts = self.target(batch), encoder.factorize(self.pixels(batch.obs))
-        now = {name: first_rows(part, len(target)) for name, part in parts.items()}  # step t
-        losses, logs = self.control_losses(batch, now["eaf"], target, train_actor)
-
-        terms = {}
-        if args.sep_coef:
-            terms["separation"] = args.sep_coef, separation_loss(now["eaf"], now["esf"])
-        if args.recon_coef or args.consistency_coef:
-            other = encoder.base(opposite)
-        if args.recon_coef:
-            terms["reconstruction"] = args.recon_coef, reconstruction_loss(parts["eaf"], parts["esf"], other)
-        if args.ess_coef:
-            prediction = self.predictor(project(self.acp(now[args.ess_on], batch.action)))
-            goal = next_code if args.ess_on == "eaf" else self.target_critic.project(momentum[args.ess_on])
-            terms["state_shift"] = args.ess_coef, state_shift_loss(prediction, goal)
-        if args.inverse_coef:
-            guess = self.inverse(torch.cat(project(parts["eaf"]).chunk(2), dim=1))
-            terms["inverse_dynamics"] = args.inverse_coef, F.mse_loss(guess, batch.action)
-        if args.consistency_coef:
-            terms["consistency"] = args.consistency_coef, F.mse_loss(parts["eaf"].float(), encoder.fac(other).float())
-        for name, (weight, term) in terms.items():  # Eq. 6
-            losses["critic"], logs[name] = losses["critic"] + weight * term, term
-
-        # Constant features would satisfy Eq. 3 and 5, so watch how much they vary across a few samples.
-        return losses, logs | {f"{name}_spread": parts[name][:8].float().std(0).mean() for name in ("eaf", "esf")}
-
-
 # ---------------------------------------- Our recipe ----------------------------------------
 
 
@@ -935,101 +1138,26 @@ class Recipe(EAR):
         return losses | {"student": imitation}, logs | {"imitation": imitation}
 
 
-def make_learner(args: Args, obs_shape: Sequence[int], action_dim: int) -> SAC:
-    learner = (Recipe if args.strong_augs else EAR)(args, obs_shape, action_dim)
-    return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+# ---------------------------------------- Frames ----------------------------------------
 
 
-# ---------------------------------------- Replay ----------------------------------------
+def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
+    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
 
 
-class Replay:
-    """A ring of single uint8 frames, each with the action, reward and end of the step that led to it.
-
-    Frames are numbered from the start of the run. They go to `folder` in segments as they come, so
-    that a checkpoint has to write only the last segment.
-    """
-
-    def __init__(self, args: Args, spaces: tuple[Sequence[int], int], device: torch.device) -> None:
-        (channels, height, width), action_dim = spaces
-        self.stack, self.device, self.folder = args.frame_stack, device, Path(args.run_dir) / "replay"
-        self.capacity, self.segment = min(args.buffer_size, 2 * args.total_timesteps), min(args.buffer_size, 1000)
-        shape = self.capacity, channels // self.stack, height, width
-        home = device if math.prod(shape) < 0.7 * memory_of(device) else torch.device("cpu")
-        check_memory(math.prod(shape), home, "lower --buffer-size or --image-size")
-        self.frames = torch.empty(shape, dtype=torch.uint8, device=home)
-        self.steps = torch.zeros((self.capacity, action_dim + 2), device=home)
-        self.ages = torch.zeros(self.capacity, dtype=torch.long)  # steps since the episode began
-        self.count = self.oldest = self.oldest_saved = 0
-
-    def add(
-        self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool, first: bool
-    ) -> None:
-        if first:
-            self.append(obs, [0.0] * self.steps.shape[1], age=0)
-        self.append(next_obs, [*action, reward, terminated], int(self.ages[(self.count - 1) % self.capacity]) + 1)
-
-    def append(self, stack: np.ndarray, step: list[float], age: int) -> None:
-        slot = self.count % self.capacity
-        self.frames[slot] = torch.from_numpy(stack[-self.frames.shape[1] :])
-        self.steps[slot], self.ages[slot] = torch.from_numpy(np.array(step, np.float32)), age
-        self.count += 1
-        self.oldest = max(self.oldest, self.count - self.capacity)
-        if self.count % self.segment == 0:
-            self.write_last_segment()
-
-    def draw(self, count: int) -> Tensor:
-        """The numbers of frames that end a transition whose earlier frames are all still here."""
-        ends = torch.empty(0, dtype=torch.long)
-        while len(ends) < count:
-            drawn = torch.randint(self.oldest, self.count, (count,))
-            age = self.ages[drawn % self.capacity]
-            ends = torch.cat([ends, drawn[(age > 0) & (drawn - age.clamp(max=self.stack) >= self.oldest)]])
-        return ends[:count]
-
-    def read(self, column: Tensor, numbers: Tensor) -> Tensor:
-        slots = (numbers % self.capacity).flatten().to(column.device, non_blocking=True)
-        return column.index_select(0, slots).unflatten(0, numbers.shape).to(self.device, non_blocking=True)
-
-    def frames_before(self, ends: Tensor, lags: Tensor) -> Tensor:
-        """For each end, the frames `lags` steps earlier. An episode's first frame stands for those before it."""
-        reach = self.ages[ends % self.capacity].minimum(ends - self.oldest)
-        return self.read(self.frames, ends[:, None] - lags.minimum(reach[:, None]))
-
-    def sample(self, count: int) -> Batch:
-        ends = self.draw(count)
-        steps = self.read(self.steps, ends)
-        frames = self.frames_before(ends, torch.arange(self.stack, -1, -1))
-        return Batch(frames, steps[:, :-2], steps[:, -2], steps[:, -1])
-
-    def write_last_segment(self) -> None:
-        index = (self.count - 1) // self.segment
-        slots = torch.arange(index * self.segment, self.count) % self.capacity
-        self.folder.mkdir(exist_ok=True)
-        save_tensors(self.folder / f"{index}.pt", [part[slots].cpu() for part in (self.frames, self.steps, self.ages)])
-
-    def state_dict(self) -> dict[str, int]:
-        """Brings the folder up to date. It keeps what the checkpoint now on disk needs, too."""
-        if self.count % self.segment:
-            self.write_last_segment()
-        for path in self.folder.glob("[0-9]*.pt"):
-            if path.stem.isdigit() and int(path.stem) < self.oldest_saved // self.segment:
-                path.unlink()
-        self.oldest_saved = self.oldest
-        return {"oldest": self.oldest, "count": self.count}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.oldest, self.oldest_saved, self.count = state["oldest"], state["oldest"], state["count"]
-        for start in range(self.oldest // self.segment * self.segment, self.count, self.segment):
-            if not (path := self.folder / f"{start // self.segment}.pt").is_file():
-                raise RunError(f"{path} is missing, and --resume needs the whole replay buffer. The agent still loads.")
-            numbers = torch.arange(max(start, self.oldest), min(start + self.segment, self.count))
-            for column, saved in zip((self.frames, self.steps, self.ages), load_tensors(path), strict=True):
-                column[numbers % self.capacity] = saved[numbers - start].to(column.device)
-        self.ages[~self.steps.isfinite().all(1).cpu()] = 0  # format 1 may hold a NaN reward, which is now never drawn
+def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
+    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
+    if augmentation == "none":
+        return frames
+    if augmentation == "shift":
+        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
+    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
+    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
 
 
-# ---------------------------------------- Training ----------------------------------------
+# ---------------------------------------- Collecting ----------------------------------------
 
 
 class Collector:
@@ -1066,43 +1194,19 @@ class Collector:
         stop_if_asked()
         next_obs, reward, terminated, truncated, _ = (self.pending or self.act())()
         self.replay.add(self.obs, self.action, reward, next_obs, terminated, first=self.done)
-        self.obs, self.score, self.done = next_obs, self.score + reward, terminated or truncated
+        self.obs = next_obs
+        self.score += reward
+        self.done = terminated or truncated
         self.run.step += 1
-        self.run.log_returns([self.score] * bool(self.done))
+        if self.done:
+            self.run.log_returns([self.score])
         self.run.save_if_due()
 
     def close(self) -> None:
-        self.thread.apply_async(self.env.close).wait(2) if self.thread else self.env.close()  # a step may be stuck
-
-
-def train(args: Args) -> None:
-    torch.manual_seed(args.seed)
-    check_sizes(args)
-    spaces = check_suites(args)
-    learner = make_learner(args, *spaces)
-    training_data = learner.load_data()
-    replay = Replay(args, spaces, learner.device)
-    say(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
-
-    with Run(args, learner, spaces, replay=replay) as run, closing(Collector(learner, replay, run)) as collector:
-        while True:
-            collector.look_ahead()
-            for _ in due_updates(learner, run):
-                learner.log(run, learner.update(replay))
-            run.evaluate_if_due()
-            if run.step >= args.total_timesteps:
-                break
-            collector.step()
-        run.finish(run.step * collector.env.simulator_steps, training_data)
-
-
-def due_updates(learner: SAC, run: "Run") -> Iterator[None]:
-    """Usually one, and many when the random steps end. Between them, the run may stop or save."""
-    for _ in range(learner.updates, learner.updates_due(run.step)):
-        stop_if_asked()
-        yield
-        run.advance(max(0, learner.updates))
-        run.save_if_due()
+        if self.thread:
+            self.thread.apply_async(self.env.close).wait(2)  # a step may be stuck
+        else:
+            self.env.close()
 
 
 def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:

@@ -16,6 +16,9 @@ frames and is tested on the Distracting Control Suite.
 Lee, Ahn and Park, "Style-Agnostic Reinforcement Learning", ECCV 2022.
 
     python sac_dmc_sar.py --env-id walker-walk
+
+The sections to read: Args, Networks, SAC's equations, SAR's equations, Players, SAC, SAR, Replay, Training.
+Below the line of = signs: defaults, speed, environments, evaluation, checkpoints and the command line.
 """
 
 import contextlib
@@ -71,6 +74,8 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_sar"
+Losses = dict[str, Tensor]
+Gradients = dict[str, Sequence[Tensor]]
 
 
 @dataclass
@@ -199,64 +204,7 @@ class Args:
     """steps after which a test episode that has not ended is cut, with a warning"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
-    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
-}
-
-
-def task_defaults(env_id: str) -> dict[str, Any]:
-    if is_gym_id(env_id):
-        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
-    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
-
-
-# (λ, κ) from Table S2. The other tasks keep the defaults of `Args`, which are walker-walk's.
-PAPER_COEFS = {
-    "walker-walk": (0.01, 0.1),
-    "cartpole-balance": (0.01, 1.0),
-    "reacher-easy": (0.1, 0.1),
-    "cheetah-run": (0.1, 0.1),
-}
-# The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
-STOCK = PRESETS["sar"] | {"action_repeat": 4, "episode_length": 1000, "eval_suites": ("clean", "moderate", "hard")}
-STOCK |= {"adv_coef": 0.01, "gen_coef": 0.01, "value_sim_coef": 0.1}
-
-
-def make_args(**given: Any) -> Args:
-    """The given settings, with the paper's for this task in place of the others."""
-    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
-    defaults = PRESETS[given.get("preset", Args.preset)] | task_defaults(env_id)
-    if env_id in PAPER_COEFS:
-        defaults["adv_coef"], defaults["value_sim_coef"] = PAPER_COEFS[env_id]
-    args = with_defaults(given, defaults)
-    args = with_defaults(given, defaults | {"gen_coef": args.adv_coef if args.variant == "paper" else 1.0})
-    check_args(args)
-    check_ranges(args, (), (), unsigned=("adv_coef", "gen_coef", "value_sim_coef", "adv_start_step"))
-    return args
-
-
-def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run of format 1 did, where that is not today's default."""
-    return {}
-
-
 # ---------------------------------------- Networks ----------------------------------------
-
-
-class Mixed(nn.Sequential):
-    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
-            return super().forward(x)
-
-
-class Flatten(nn.Module):
-    """Flattens in channels-last order, which needs no copy."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
 
 
 def initialize(layer: nn.Module) -> None:
@@ -279,11 +227,13 @@ class Encoder(nn.Module):
 
     def __init__(self, args: Args, channels: int) -> None:
         super().__init__()
-        filters, cut = args.num_filters, 2 * round(0.7 * args.num_convs)
+        filters = args.num_filters
         layers: list[nn.Module] = [nn.Conv2d(channels, filters, 3, stride=2), nn.ReLU(inplace=True)]
         for _ in range(args.num_convs - 1):
             layers += nn.Conv2d(filters, filters, 3), nn.ReLU(inplace=True)
-        self.early, self.late = Mixed(*layers[:cut]).apply(initialize), Mixed(*layers[cut:]).apply(initialize)
+        cut = 2 * round(0.7 * args.num_convs)
+        self.early = Mixed(*layers[:cut]).apply(initialize)
+        self.late = Mixed(*layers[cut:]).apply(initialize)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.late(self.early(obs))  # (B, 9, 84, 84) in [0, 1] -> (B, 32, 37, 37) after 3 layers
@@ -298,7 +248,8 @@ class Projection(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         linear = nn.Linear(args.num_filters * map_side(args) ** 2, args.feature_dim)
-        self.linear, self.norm = Mixed(Flatten(), linear).apply(initialize), nn.LayerNorm(args.feature_dim)
+        self.linear = Mixed(Flatten(), linear).apply(initialize)
+        self.norm = nn.LayerNorm(args.feature_dim)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.norm(self.linear(features).float()).tanh()  # the code, (B, feature_dim)
@@ -321,7 +272,8 @@ class Policy(NamedTuple):
 class Actor(nn.Module):
     def __init__(self, args: Args, action_dim: int) -> None:
         super().__init__()
-        self.project, self.head = Projection(args), mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
+        self.project = Projection(args)
+        self.head = mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
 
     def forward(self, features: Tensor) -> Policy:
         mean, spread = self.head(self.project(features)).chunk(2, dim=1)
@@ -347,7 +299,9 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__()
-        self.args, self.encoder, self.actor = args, self.encoder_class(args, obs_shape[0]), Actor(args, action_dim)
+        self.args = args
+        self.encoder = self.encoder_class(args, obs_shape[0])
+        self.actor = Actor(args, action_dim)
 
     def see(self, frames: Tensor) -> Tensor:
         """The network's input for acting: the centre of each uint8 stack."""
@@ -359,15 +313,101 @@ class Agent(nn.Module):
     def act(self, frames: np.ndarray, explore: bool = False) -> np.ndarray:
         """The mean action, or a sampled one, in [-1, 1] for each uint8 stack of a (B, 9, H, W) array."""
         self.eval()
-        policy = self.actor(self.encoder(self.see(torch.as_tensor(frames, device=next(self.parameters()).device))))
-        return (policy.sample()[0] if explore else policy.mean.tanh()).cpu().numpy()
+        obs = self.see(torch.as_tensor(frames, device=next(self.parameters()).device))
+        policy = self.actor(self.encoder(obs))
+        action = policy.sample()[0] if explore else policy.mean.tanh()
+        return action.cpu().numpy()
+
+
+# ---------------------------------------- SAC's equations ----------------------------------------
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 4 of SAR: the negative soft value of the policy's own actions."""
+    return -soft_value(q, log_prob, alpha).mean()
+
+
+def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 5 of SAR: Q - α log π, with the lower of the two heads."""
+    return q.amin(0) - alpha * log_prob
+
+
+def critic_loss(q: Tensor, target: Tensor) -> Tensor:
+    """Eq. 6 of SAR: the squared Bellman error, summed over the two heads."""
+    return ((q - target) ** 2).mean(1).sum()
+
+
+def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
+    """Raises the temperature while the entropy is below -1 for each action dimension."""
+    return alpha * (action_dim - log_prob.detach()).mean()
+
+
+# ---------------------------------------- SAR's equations ----------------------------------------
+#
+#   Paper          Here                           Paper        Here
+#   z              encoder.early(obs)             λ, λ′        adv_coef, gen_coef
+#   μ(z), σ(z)²    style.mean, style.var          κ            value_sim_coef
+#   β_adv, γ_adv²  the generator's Style          L_div        divergence
+#   π(·|z), V(z)   actor(...), both Q heads       G_critic     value_similarity
+
+
+class Style(NamedTuple):
+    mean: Tensor  # (B, C, 1, 1)
+    var: Tensor
+
+
+def restyle(z: Tensor, old: Style, new: Style) -> Tensor:
+    """Eq. 7, where z has the style `old`. It is Eq. 9 with another sample's style, and Eq. 10 with the generator's."""
+    scale = ((new.var + 1e-5) / (old.var + 1e-5)).sqrt()
+    return affine(z, scale, new.mean - old.mean * scale)  # γ (z - μ) / σ + β
+
+
+def style_of(z: Tensor) -> Style:
+    """Eq. 8: μ(z) and σ(z)², for each channel of each sample."""
+    return Style(*Moments.apply(z))  # z.mean((2, 3)), z.var((2, 3), correction=0)
+
+
+def mix_styles(style: Style, swap: bool = False) -> Style:
+    """Eq. 9 swaps each style for another sample's. The authors' code goes a uniform share of that way."""
+    partner = torch.rand(len(style.mean), device=style.mean.device).argsort()
+    share = 1.0 if swap else torch.rand_like(style.mean[:, :1])
+    return Style(style.mean.lerp(style.mean[partner], share), style.var.lerp(style.var[partner], share))
+
+
+class StyleGenerator(nn.Module):
+    """β_adv(z) and γ_adv(z) for Eq. 10, from a 4 by 4 summary: a layer on all of z would outweigh the actor.
+
+    It moves a channel's mean by at most σ, and at most halves or doubles σ. With the fixed ranges of the
+    authors' Procgen code, it learns to erase the content (γ → 0), and Eq. 13 then flattens the critic.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.net = Mixed(nn.AdaptiveAvgPool2d(4), Flatten(), nn.Linear(16 * channels, 2 * channels))
+
+    def forward(self, z: Tensor, own: Style) -> Style:
+        shift, stretch = self.net(z.detach()).float().tanh()[:, :, None, None].chunk(2, dim=1)
+        return Style(own.mean + shift * (own.var + 1e-5).sqrt(), own.var * 4**stretch)
+
+
+def kl_divergence(p: Policy, q: Policy) -> Tensor:
+    """KL[p ‖ q] in closed form, averaged over the batch. Squashing both by tanh does not change it."""
+    log_ratio = p.log_std - q.log_std
+    gap = (p.mean - q.mean) / q.log_std.exp()
+    return (0.5 * ((2 * log_ratio).expm1() + gap**2) - log_ratio).sum(1).mean()
+
+
+def divergence(policy: Policy, policy_adv: Policy, variant: str) -> Tensor:
+    """L_div of Eq. 11 and 12: KL[π ‖ π_adv] in the paper, and the reverse in the authors' code."""
+    return kl_divergence(policy, policy_adv) if variant == "paper" else kl_divergence(policy_adv, policy)
+
+
+def value_similarity(value: Tensor, value_adv: Tensor, variant: str) -> Tensor:
+    """G_critic of Eq. 13. The authors' code halves it and holds the unperturbed value fixed."""
+    return F.mse_loss(value_adv, value) if variant == "paper" else 0.5 * F.mse_loss(value_adv, value.detach())
 
 
 # ---------------------------------------- Players ----------------------------------------
-
-
-Losses = dict[str, Tensor]
-Gradients = dict[str, Sequence[Tensor]]
 
 
 class Learner(nn.Module):
@@ -385,18 +425,27 @@ class Learner(nn.Module):
 
     def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
         """Gives parameters to a player. One that exists keeps its Adam and the parameters that it has."""
-        given, known = list(parameters), set(self.players.setdefault(name, []))
-        self.players[name] += (new := [parameter for parameter in given if parameter not in known])
+        given = list(parameters)
+        known = set(self.players.get(name, []))
+        new = [parameter for parameter in given if parameter not in known]
+        self.players.setdefault(name, []).extend(new)
         if not known:
             self.optimizers[name] = torch.optim.Adam(new, lr, fused=True, **adam)
         elif known <= set(given):  # these settings are then for all of them
             group = self.optimizers[name].param_groups[0]
-            group |= {"params": group["params"] + new, "lr": lr, **adam}
+            group.update(params=group["params"] + new, lr=lr, **adam)
         else:
             self.optimizers[name].add_param_group({"params": new, "lr": lr, **adam})
 
+    def minimize(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> Losses:
+        """One forward pass, then a backward pass and a step of Adam for each player. Returns the terms to log."""
+        losses, logs = self.fused(objective)(*inputs)
+        grads, logs = self.differentiate(losses, logs)
+        self.descend(grads)
+        return logs
+
     def gradients(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> tuple[Gradients, Losses]:
-        """From one forward pass, the gradient of each player's loss for that player alone."""
+        """The gradient of each player's loss for that player alone, so no loss needs a `detach` to spare another."""
         losses, logs = objective(*inputs)
         grads: Gradients = {
             name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
@@ -450,37 +499,6 @@ class Batch(NamedTuple):
         return self.frames[:, 1:].flatten(1, 2)
 
 
-def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
-    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
-
-
-def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
-    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
-    if augmentation == "none":
-        return frames
-    if augmentation == "shift":
-        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
-    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
-    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
-    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
-
-
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """The squared Bellman error, summed over the two heads (Eq. 6 of SAR)."""
-    return ((q - target) ** 2).mean(1).sum()
-
-
-def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """The negative soft value of the policy's own actions (Eq. 4 of SAR)."""
-    return (alpha * log_prob - q.amin(0)).mean()
-
-
-def alpha_loss(alpha: Tensor, log_prob: Tensor, action_dim: int) -> Tensor:
-    """Raises the temperature while the entropy is below -1 for each action dimension."""
-    return alpha * (action_dim - log_prob.detach()).mean()
-
-
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
     """One step of an exponential moving average."""
@@ -488,20 +506,22 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 class SAC(Learner):
-    """Soft actor-critic from pixels. The critic's loss trains the encoder, and the actor's does not."""
+    """Soft actor-critic from pixels. The encoder is the critic's, so the actor's loss leaves it alone."""
 
     agent_class = Agent
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args)
-        self.agent, self.critic = self.agent_class(args, obs_shape, action_dim), Critic(args, action_dim)
+        self.agent = self.agent_class(args, obs_shape, action_dim)
+        self.critic = Critic(args, action_dim)
         self.target_encoder = copy.deepcopy(self.agent.encoder).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_alpha)))
         self.add_player("critic", [*self.agent.encoder.parameters(), *self.critic.parameters()], args.learning_rate)
         self.add_player("actor", self.agent.actor.parameters(), args.learning_rate)
         self.add_player("alpha", [self.log_alpha], args.alpha_learning_rate, betas=(0.5, 0.999))
-        self.updates, self.random_steps = 0, args.learning_starts
+        self.updates = 0
+        self.random_steps = args.learning_starts
 
     def get_extra_state(self) -> int:
         return self.updates
@@ -522,9 +542,9 @@ class SAC(Learner):
 
     @torch.no_grad()
     def soft_target(self, batch: Batch, next_features: Tensor, next_code: Tensor) -> Tensor:
-        """r + γ V(s'), where the actor picks the next action and the target values it (Eq. 5 of SAR)."""
+        """r + γ V(s'), where the actor picks the next action and the target critic values it."""
         action, log_prob = self.agent.actor(next_features).sample()
-        value = self.target_critic(next_code, action).amin(0) - self.log_alpha.exp() * log_prob
+        value = soft_value(self.target_critic(next_code, action), log_prob, self.log_alpha.exp())
         return batch.reward + self.args.gamma * (1 - batch.terminated) * value
 
     @torch.no_grad()
@@ -538,9 +558,10 @@ class SAC(Learner):
         logs = {"qf_loss": losses["critic"], "qf_values": q.mean()}
         if policy is not None:
             action, log_prob = policy.sample()
-            alpha = logs["alpha"] = self.log_alpha.exp()
-            losses["actor"] = logs["actor_loss"] = actor_loss(self.critic(code, action), log_prob, alpha)
-            losses["alpha"] = logs["alpha_loss"] = alpha_loss(alpha, log_prob, action.shape[1])
+            alpha = self.log_alpha.exp()
+            losses["actor"] = actor_loss(self.critic(code, action), log_prob, alpha)
+            losses["alpha"] = alpha_loss(alpha, log_prob, action.shape[1])
+            logs |= {"alpha": alpha, "actor_loss": losses["actor"], "alpha_loss": losses["alpha"]}
         return losses, logs
 
     def losses_on(self, features: Tensor, action: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
@@ -563,10 +584,9 @@ class SAC(Learner):
         args = self.args
         self.train()
         self.schedule(self.updates)  # there is one update for each step
+        batch = replay.sample(args.batch_size)
         train_actor = self.updates % args.policy_frequency == 0
-        losses, logs = self.fused(self.losses)(replay.sample(args.batch_size), train_actor)
-        grads, logs = self.differentiate(losses, logs)
-        self.descend(grads)
+        logs = self.minimize(self.losses, batch, train_actor)
         if self.updates % args.target_network_frequency == 0:
             follow(self.target_encoder, self.agent.encoder, args.encoder_tau)
             follow(self.target_critic.project, self.critic.project, args.encoder_tau)
@@ -582,82 +602,6 @@ class SAC(Learner):
 # ---------------------------------------- SAR ----------------------------------------
 
 
-class Style(NamedTuple):
-    mean: Tensor  # (B, C, 1, 1)
-    var: Tensor
-
-
-class Moments(torch.autograd.Function):
-    """Autograd would derive the same gradient, but through several float32 copies of the whole map."""
-
-    @staticmethod
-    def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
-        wide = z.to(torch.float32, copy=True)
-        mean = wide.mean((2, 3), keepdim=True)
-        ctx.save_for_backward(z, mean)
-        return mean, wide.sub_(mean).square_().mean((2, 3), keepdim=True)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        z, mean = ctx.saved_tensors
-        d_mean, d_var = (grad / (z.shape[2] * z.shape[3]) for grad in grads)
-        return affine(z, 2 * d_var, d_mean - 2 * d_var * mean)
-
-
-def affine(z: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return (z * scale.to(z.dtype)).add_(shift.to(z.dtype))
-
-
-def style_of(z: Tensor) -> Style:
-    """Eq. 8: the mean and the variance of each channel of each sample, in float32."""
-    return Style(*Moments.apply(z))
-
-
-def restyle(z: Tensor, old: Style, new: Style) -> Tensor:
-    """Eq. 7, γ (z - μ) / σ + β. It is Eq. 9 with another sample's style and Eq. 10 with the generator's."""
-    scale = ((new.var + 1e-5) / (old.var + 1e-5)).sqrt()
-    return affine(z, scale, new.mean - old.mean * scale)
-
-
-def mix_styles(style: Style, swap: bool = False) -> Style:
-    """Moves each style a uniform share of the way to another sample's, or all the way (Eq. 9)."""
-    partner = torch.rand(len(style.mean), device=style.mean.device).argsort()
-    share = 1.0 if swap else torch.rand_like(style.mean[:, :1])
-    return Style(style.mean.lerp(style.mean[partner], share), style.var.lerp(style.var[partner], share))
-
-
-class StyleGenerator(nn.Module):
-    """β_adv(z) and γ_adv(z) for Eq. 10, from a 4 by 4 summary: a layer on all of z would outweigh the actor.
-
-    It moves a channel's mean by at most σ, and at most halves or doubles σ. With the fixed ranges of the
-    authors' Procgen code, it learns to erase the content (γ → 0), and Eq. 13 then flattens the critic.
-    """
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.net = Mixed(nn.AdaptiveAvgPool2d(4), Flatten(), nn.Linear(16 * channels, 2 * channels))
-
-    def forward(self, z: Tensor, own: Style) -> Style:
-        shift, stretch = self.net(z.detach()).float().tanh()[:, :, None, None].chunk(2, dim=1)
-        return Style(own.mean + shift * (own.var + 1e-5).sqrt(), own.var * 4**stretch)
-
-
-def kl_divergence(p: Policy, q: Policy) -> Tensor:
-    """KL[p ‖ q] in closed form, averaged over the batch. Squashing both by tanh does not change it."""
-    log_ratio, gap = p.log_std - q.log_std, (p.mean - q.mean) / q.log_std.exp()
-    return (0.5 * ((2 * log_ratio).expm1() + gap**2) - log_ratio).sum(1).mean()
-
-
-def divergence(policy: Policy, policy_adv: Policy, variant: str) -> Tensor:
-    """L_div of Eq. 11 and 12: KL[π ‖ π_adv] in the paper, and the reverse in the authors' code."""
-    return kl_divergence(policy, policy_adv) if variant == "paper" else kl_divergence(policy_adv, policy)
-
-
-def value_similarity(value: Tensor, value_adv: Tensor, variant: str) -> Tensor:
-    """G_critic of Eq. 13. The authors' code halves it and holds the unperturbed value fixed."""
-    return F.mse_loss(value_adv, value) if variant == "paper" else 0.5 * F.mse_loss(value_adv, value.detach())
-
-
 class SAR(SAC):
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
@@ -666,26 +610,30 @@ class SAR(SAC):
         self.adversarial = args.adv_start_step == 0
 
     def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
-        """Algorithm 1, lines 9 to 14."""
+        """Algorithm 1, lines 9 to 14. Each loss trains the player that it is filed under, and no other."""
         args, encoder, actor, critic = self.args, self.agent.encoder, self.agent.actor, self.critic
-        target = self.target(batch)
+        target = self.target(batch)  # Eq. 5, without any change of style
         z = encoder.early(self.pixels(batch.obs))
-        style = style_of(z)
-        features = encoder.late(restyle(z, style, mix_styles(style, args.variant == "paper")) if args.mix_styles else z)
+        style = style_of(z)  # Eq. 8
+        z_mixed = restyle(z, style, mix_styles(style, swap=args.variant == "paper")) if args.mix_styles else z  # Eq. 9
+        features = encoder.late(z_mixed)
         code = critic.project(features)
-        q, policy = critic(code, batch.action), actor(features)
-        losses, logs = self.sac_losses(q, target, code, policy if train_actor else None)
+        q = critic(code, batch.action)
+        policy = actor(features)
+        losses, logs = self.sac_losses(q, target, code, policy if train_actor else None)  # Eq. 4 and 6
 
         if self.adversarial:
-            features_adv = encoder.late(restyle(z, style, self.generator(z, style)))  # Eq. 10
+            z_adv = restyle(z, style, self.generator(z, style))  # Eq. 10
+            features_adv = encoder.late(z_adv)
             q_adv = critic(critic.project(features_adv), batch.action)
-            l_div = logs["divergence"] = divergence(policy, actor(features_adv), args.variant)
-            g_critic = logs["value_similarity"] = 2 * value_similarity(q, q_adv, args.variant)  # summed over the heads
+            l_div = divergence(policy, actor(features_adv), args.variant)
+            g_critic = 2 * value_similarity(q, q_adv, args.variant)  # summed over the heads
             losses["critic"] = losses["critic"] + args.value_sim_coef * g_critic  # Eq. 13
             losses["generator"] = -args.gen_coef * l_div  # Eq. 12
             if train_actor:  # Eq. 11. The encoder is the critic's, so L_div reaches it through that player.
                 losses["actor"] = losses["actor"] + args.adv_coef * l_div
                 losses["critic"] = losses["critic"] + args.adv_coef * l_div
+            logs |= {"divergence": l_div, "value_similarity": g_critic}
         return losses, logs
 
     def schedule(self, step: int) -> None:
@@ -709,8 +657,11 @@ class Replay:
 
     def __init__(self, args: Args, spaces: tuple[Sequence[int], int], device: torch.device) -> None:
         (channels, height, width), action_dim = spaces
-        self.stack, self.device, self.folder = args.frame_stack, device, Path(args.run_dir) / "replay"
-        self.capacity, self.segment = min(args.buffer_size, 2 * args.total_timesteps), min(args.buffer_size, 1000)
+        self.stack = args.frame_stack
+        self.device = device
+        self.folder = Path(args.run_dir) / "replay"
+        self.capacity = min(args.buffer_size, 2 * args.total_timesteps)
+        self.segment = min(args.buffer_size, 1000)
         shape = self.capacity, channels // self.stack, height, width
         home = device if math.prod(shape) < 0.7 * memory_of(device) else torch.device("cpu")
         check_memory(math.prod(shape), home, "lower --buffer-size or --image-size")
@@ -729,7 +680,8 @@ class Replay:
     def append(self, stack: np.ndarray, step: list[float], age: int) -> None:
         slot = self.count % self.capacity
         self.frames[slot] = torch.from_numpy(stack[-self.frames.shape[1] :])
-        self.steps[slot], self.ages[slot] = torch.from_numpy(np.array(step, np.float32)), age
+        self.steps[slot] = torch.from_numpy(np.array(step, np.float32))
+        self.ages[slot] = age
         self.count += 1
         self.oldest = max(self.oldest, self.count - self.capacity)
         if self.count % self.segment == 0:
@@ -776,9 +728,11 @@ class Replay:
         return {"oldest": self.oldest, "count": self.count}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.oldest, self.oldest_saved, self.count = state["oldest"], state["oldest"], state["count"]
+        self.oldest = self.oldest_saved = state["oldest"]
+        self.count = state["count"]
         for start in range(self.oldest // self.segment * self.segment, self.count, self.segment):
-            if not (path := self.folder / f"{start // self.segment}.pt").is_file():
+            path = self.folder / f"{start // self.segment}.pt"
+            if not path.is_file():
                 raise RunError(f"{path} is missing, and --resume needs the whole replay buffer. The agent still loads.")
             numbers = torch.arange(max(start, self.oldest), min(start + self.segment, self.count))
             for column, saved in zip((self.frames, self.steps, self.ages), load_tensors(path), strict=True):
@@ -787,6 +741,154 @@ class Replay:
 
 
 # ---------------------------------------- Training ----------------------------------------
+
+
+def train(args: Args) -> None:
+    torch.manual_seed(args.seed)
+    check_sizes(args)
+    spaces = check_suites(args)
+    learner = make_learner(args, *spaces)
+    training_data = learner.load_data()
+    replay = Replay(args, spaces, learner.device)
+    say(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
+
+    with Run(args, learner, spaces, replay=replay) as run, closing(Collector(learner, replay, run)) as collector:
+        while True:
+            collector.look_ahead()
+            for _ in due_updates(learner, run):
+                learner.log(run, learner.update(replay))
+            run.evaluate_if_due()
+            if run.step >= args.total_timesteps:
+                break
+            collector.step()  # act, and add the transition to the buffer
+        run.finish(run.step * collector.env.simulator_steps, training_data)
+
+
+def due_updates(learner: SAC, run: "Run") -> Iterator[None]:
+    """Usually one, and many when the random steps end. Between them, the run may stop or save."""
+    for _ in range(learner.updates, learner.updates_due(run.step)):
+        stop_if_asked()
+        yield
+        run.advance(max(0, learner.updates))
+        run.save_if_due()
+
+
+# ============================== The method ends here. The rest runs it, fast and safely. ==============================
+
+
+# ---------------------------------------- Defaults ----------------------------------------
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
+    "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
+}
+
+
+def task_defaults(env_id: str) -> dict[str, Any]:
+    if is_gym_id(env_id):
+        return {"action_repeat": 1, "episode_length": 0, "eval_suites": (env_id,)}
+    return {"action_repeat": {"cartpole": 8, "finger": 2}.get(env_id.split("-")[0], 4)}
+
+
+# (λ, κ) from Table S2. The other tasks keep the defaults of `Args`, which are walker-walk's.
+PAPER_COEFS = {
+    "walker-walk": (0.01, 0.1),
+    "cartpole-balance": (0.01, 1.0),
+    "reacher-easy": (0.1, 0.1),
+    "cheetah-run": (0.1, 0.1),
+}
+# The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
+STOCK = PRESETS["sar"] | {"action_repeat": 4, "episode_length": 1000, "eval_suites": ("clean", "moderate", "hard")}
+STOCK |= {"adv_coef": 0.01, "gen_coef": 0.01, "value_sim_coef": 0.1}
+
+
+def make_args(**given: Any) -> Args:
+    """The given settings, with the paper's for this task in place of the others."""
+    env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
+    defaults = PRESETS[given.get("preset", Args.preset)] | task_defaults(env_id)
+    if env_id in PAPER_COEFS:
+        defaults["adv_coef"], defaults["value_sim_coef"] = PAPER_COEFS[env_id]
+    args = with_defaults(given, defaults)
+    args = with_defaults(given, defaults | {"gen_coef": args.adv_coef if args.variant == "paper" else 1.0})
+    check_args(args)
+    check_ranges(args, (), (), unsigned=("adv_coef", "gen_coef", "value_sim_coef", "adv_start_step"))
+    return args
+
+
+def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a run of format 1 did, where that is not today's default."""
+    return {}
+
+
+# ---------------------------------------- Fast styles ----------------------------------------
+
+
+class Moments(torch.autograd.Function):
+    """Autograd would derive the same gradient, but through several float32 copies of the whole map."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
+        wide = z.to(torch.float32, copy=True)
+        mean = wide.mean((2, 3), keepdim=True)
+        ctx.save_for_backward(z, mean)
+        return mean, wide.sub_(mean).square_().mean((2, 3), keepdim=True)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        z, mean = ctx.saved_tensors
+        d_mean, d_var = (grad / (z.shape[2] * z.shape[3]) for grad in grads)
+        return affine(z, 2 * d_var, d_mean - 2 * d_var * mean)
+
+
+def affine(z: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return (z * scale.to(z.dtype)).add_(shift.to(z.dtype))
+
+
+# ---------------------------------------- Fast layers ----------------------------------------
+
+
+class Mixed(nn.Sequential):
+    """Layers that keep float32 weights and compute in bfloat16 when their input is bfloat16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            return super().forward(x)
+
+
+class Flatten(nn.Module):
+    """Flattens in channels-last order, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+@torch.no_grad()
+def output_shape(network: nn.Module, input_shape: Sequence[int]) -> tuple[int, ...]:
+    """For one sample. A copy in evaluation mode computes it, so that no statistic moves."""
+    return tuple(copy.deepcopy(network).eval()(torch.zeros(1, *input_shape)).shape[1:])
+
+
+# ---------------------------------------- Frames ----------------------------------------
+
+
+def to_input(frames: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [0, 255] to [0, 1], in the type that sets the precision of the convolutions."""
+    return frames.contiguous(memory_format=torch.channels_last).to(dtype) / 255  # in one step, it is 3 times slower
+
+
+def augment(frames: Tensor, augmentation: str, size: int) -> Tensor:
+    """A random `size` by `size` window of each (C, H, W) stack. A shift first repeats the border."""
+    if augmentation == "none":
+        return frames
+    if augmentation == "shift":
+        frames = F.pad(frames, [math.ceil(size * 4 / 84)] * 4, mode="replicate")
+    windows = frames.unfold(2, size, 1).unfold(3, size, 1)  # a view, (B, C, top, left, size, size)
+    top, left = torch.randint(windows.shape[2], (2, len(frames)), device=frames.device)
+    return windows[torch.arange(len(frames), device=frames.device), :, top, left]
+
+
+# ---------------------------------------- Collecting ----------------------------------------
 
 
 class Collector:
@@ -823,43 +925,19 @@ class Collector:
         stop_if_asked()
         next_obs, reward, terminated, truncated, _ = (self.pending or self.act())()
         self.replay.add(self.obs, self.action, reward, next_obs, terminated, first=self.done)
-        self.obs, self.score, self.done = next_obs, self.score + reward, terminated or truncated
+        self.obs = next_obs
+        self.score += reward
+        self.done = terminated or truncated
         self.run.step += 1
-        self.run.log_returns([self.score] * bool(self.done))
+        if self.done:
+            self.run.log_returns([self.score])
         self.run.save_if_due()
 
     def close(self) -> None:
-        self.thread.apply_async(self.env.close).wait(2) if self.thread else self.env.close()  # a step may be stuck
-
-
-def train(args: Args) -> None:
-    torch.manual_seed(args.seed)
-    check_sizes(args)
-    spaces = check_suites(args)
-    learner = make_learner(args, *spaces)
-    training_data = learner.load_data()
-    replay = Replay(args, spaces, learner.device)
-    say(f"The replay buffer takes {replay.frames.nbytes / 1e9:.2f} GB on the {replay.frames.device}.")
-
-    with Run(args, learner, spaces, replay=replay) as run, closing(Collector(learner, replay, run)) as collector:
-        while True:
-            collector.look_ahead()
-            for _ in due_updates(learner, run):
-                learner.log(run, learner.update(replay))
-            run.evaluate_if_due()
-            if run.step >= args.total_timesteps:
-                break
-            collector.step()
-        run.finish(run.step * collector.env.simulator_steps, training_data)
-
-
-def due_updates(learner: SAC, run: "Run") -> Iterator[None]:
-    """Usually one, and many when the random steps end. Between them, the run may stop or save."""
-    for _ in range(learner.updates, learner.updates_due(run.step)):
-        stop_if_asked()
-        yield
-        run.advance(max(0, learner.updates))
-        run.save_if_due()
+        if self.thread:
+            self.thread.apply_async(self.env.close).wait(2)  # a step may be stuck
+        else:
+            self.env.close()
 
 
 def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:

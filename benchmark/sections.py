@@ -20,7 +20,7 @@ import tyro
 
 ROOT = Path(__file__).parent.parent
 COMMON = {"Players", "Gymnasium", "Runs and checkpoints", "The machine", "Command line"}
-OWN_SECTIONS = {"This script's suites", "Augmentations"}
+OWN_SECTIONS = {"Defaults", "This script's suites", "Augmentations"}
 OWN = {"Args", "make_args", "make_learner", "format_1_settings", "make_control", "Baseline"}
 OWN |= {"SAR", "StyleGenerator", "divergence", "color_jitter", "kl_divergence", "training_suite"}
 PER_FAMILY = {"Agent", "Batch", "Collector", "actor_loss", "critic_loss", "train", "evaluate", "canonical_env_id"}

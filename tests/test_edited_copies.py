@@ -162,12 +162,16 @@ def test_the_tools_load_the_copys_own_forward_pass(name, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
-def test_the_losses_stand_within_three_calls_of_the_loop(script, tmp_path, monkeypatch):
+def test_the_way_from_the_loop_to_the_losses_is_the_documented_one(script, tmp_path, monkeypatch):
     stacks, critic_loss = [], script.critic_loss
     monkeypatch.setattr(
         script, "critic_loss", lambda *x: (stacks.append(traceback.extract_stack()), critic_loss(*x))[1]
     )
     train(script, toy_flags(script) + "--total-timesteps 8", tmp_path)
     names = [frame.name for frame in stacks[0] if frame.filename == script.__file__]
-    way = ["update", "update_minibatch", "losses"] if is_ppo(script) else ["update", "losses"]
+    way = (
+        ["update", "update_minibatch", "mean_over_chunks", "losses"]
+        if is_ppo(script)
+        else ["update", "minimize", "losses"]
+    )
     assert names[names.index("train") + 1 : names.index("losses") + 1] == way
