@@ -400,6 +400,7 @@ class PPO(Learner):
         self.agent = Agent(obs_shape, num_actions, args.encoder, args.encoder_width)
         self.add_player("agent", self.agent.parameters(), args.learning_rate, eps=1e-5)
         self.fast_act = self.compiled(self.act)
+        self.report: Callable[[str], None] = lambda doing: None  # tells the log what a long update is doing
 
     def pixels(self, frames: Tensor, augmentation: str = "none") -> Tensor:
         """The network's input for uint8 frames. Its type sets the precision of the convolutions."""
@@ -437,10 +438,11 @@ class PPO(Learner):
         """All epochs on the rollout that began at `step`. Returns the mean of each logged term."""
         self.schedule(step)
         logs = []
-        for _ in range(self.args.update_epochs):
+        for epoch in range(self.args.update_epochs):
             order = torch.randperm(len(rollout.obs), device=self.device)
             for indices in order.tensor_split(self.args.num_minibatches):
                 stop_if_asked()
+                self.report(f"epoch {epoch + 1} of {self.args.update_epochs}")
                 logs.append(self.update_minibatch(rollout, indices))
         return {name: torch.stack([log[name] for log in logs]).mean() for name in logs[0]}
 
@@ -782,9 +784,10 @@ def train(args: Args) -> None:
         with closing(make_envs(args, training_suite(args), args.num_envs, seed)) as envs:
             collector = Collector(learner, envs, normalizer)
             say(f"Training on {envs.definition}. A rollout takes {collector.obs.nbytes / 1e9:.2f} GB.")
+            learner.report = lambda doing: run.advance(run.step, doing)
             while run.step < args.total_timesteps:
                 run.evaluate_if_due(stride=batch_size)
-                rollout, episode_returns = collector.collect(lambda _: run.advance(run.step))
+                rollout, episode_returns = collector.collect(lambda _: learner.report("collecting"))
                 logs = learner.update(rollout, run.step)
                 run.step += batch_size
                 run.log_returns(episode_returns)
@@ -1602,14 +1605,15 @@ class Run:
         names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
         return {"format": FORMAT, **names, "global_step": self.step, "weights": weights, "args": asdict(args)}
 
-    def advance(self, learned: int) -> None:
+    def advance(self, learned: int, doing: str = "") -> None:
         """Counts the steps that have been learned from. A file gets a line at doubling intervals, up to an hour."""
         self.progress.update(learned - self.progress.n)
         seconds = time.monotonic() - self.started[1]
-        if self.progress.disable and learned > self.learned and seconds >= self.next_line:
-            self.next_line = seconds + min(max(seconds, 60), 3600)
+        if self.progress.disable and (doing or learned > self.learned) and seconds >= self.next_line:
+            self.next_line = seconds + min(max(seconds, 10), 3600)
             meter = tqdm.format_meter(learned, self.args.total_timesteps, seconds, 0, unit="step", initial=self.learned)
-            say(meter + (f" return {np.mean(self.recent_returns):.2f}" if self.recent_returns else ""))
+            score = f"return {np.mean(self.recent_returns):.2f}" if self.recent_returns else ""
+            say(" ".join(filter(None, [meter, score, doing])))
 
     def log_returns(self, returns: list[float]) -> None:
         if returns:

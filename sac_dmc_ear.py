@@ -107,8 +107,10 @@ class Args:
     """γ, the weight of the state-shift loss"""
     ess_on: Literal["eaf", "base", "esf"] = "eaf"
     """the features that the state shift applies to (Table 6)"""
-    inverse_coef: float = 0.0
-    """the weight of an inverse-dynamics loss, which the authors' release has (1) and the paper has not"""
+    inverse_coef: float = 1.0
+    """the weight of the authors' inverse-dynamics loss; 0 under `--variant paper`, or when α, β and γ are all 0"""
+    variant: Literal["code", "paper"] = field(default="code", kw_only=True)
+    """add that loss, as the authors' release does, or keep to Eq. 6 as printed, whose features can collapse"""
     aug_strength: float = 1.0
     """scales the number of random boxes and the spread of the colour jitter; 0 for neither"""
     target_aug_share: float = 0.2
@@ -869,7 +871,7 @@ RECIPE |= {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
 # The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
 STOCK = PRESETS["ear"] | {"action_repeat": 4, "episode_length": 1000}
 STOCK |= {"eval_suites": ("clean", "color_hard", "video_easy"), "strong_augs": (), "exp_name": "ear", "factorize": True}
-STOCK |= {"aug_strength": 1.0, "sep_coef": 0.01, "recon_coef": 1.0, "ess_coef": 0.2}
+STOCK |= {"aug_strength": 1.0, "sep_coef": 0.01, "recon_coef": 1.0, "ess_coef": 0.2, "inverse_coef": 1.0}
 
 
 def task_defaults(env_id: str) -> dict[str, Any]:
@@ -882,7 +884,10 @@ def make_args(**given: Any) -> Args:
     """The given settings, with the paper's for this task in place of the others."""
     env_id = given["env_id"] = canonical_env_id(given.get("env_id", Args.env_id))
     method = RECIPE if given.get("recipe", Args.recipe) else {}
-    args = with_defaults(given, PRESETS[given.get("preset", Args.preset)] | method | task_defaults(env_id))
+    defaults = PRESETS[given.get("preset", Args.preset)] | method | task_defaults(env_id)
+    args = with_defaults(given, defaults)
+    if args.variant == "paper" or not (args.sep_coef or args.recon_coef or args.ess_coef):
+        args = with_defaults(given, defaults | {"inverse_coef": 0.0})
     check_args(args)
     weights = "sep_coef", "recon_coef", "ess_coef", "inverse_coef", "aug_strength", "consistency_coef"
     check_ranges(args, ("student_learning_rate",), fractions=("dropout", "target_aug_share"), unsigned=weights)
@@ -2054,14 +2059,15 @@ class Run:
         names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
         return {"format": FORMAT, **names, "global_step": self.step, "weights": weights, "args": asdict(args)}
 
-    def advance(self, learned: int) -> None:
+    def advance(self, learned: int, doing: str = "") -> None:
         """Counts the steps that have been learned from. A file gets a line at doubling intervals, up to an hour."""
         self.progress.update(learned - self.progress.n)
         seconds = time.monotonic() - self.started[1]
-        if self.progress.disable and learned > self.learned and seconds >= self.next_line:
-            self.next_line = seconds + min(max(seconds, 60), 3600)
+        if self.progress.disable and (doing or learned > self.learned) and seconds >= self.next_line:
+            self.next_line = seconds + min(max(seconds, 10), 3600)
             meter = tqdm.format_meter(learned, self.args.total_timesteps, seconds, 0, unit="step", initial=self.learned)
-            say(meter + (f" return {np.mean(self.recent_returns):.2f}" if self.recent_returns else ""))
+            score = f"return {np.mean(self.recent_returns):.2f}" if self.recent_returns else ""
+            say(" ".join(filter(None, [meter, score, doing])))
 
     def log_returns(self, returns: list[float]) -> None:
         if returns:

@@ -1795,14 +1795,15 @@ class Run:
         names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
         return {"format": FORMAT, **names, "global_step": self.step, "weights": weights, "args": asdict(args)}
 
-    def advance(self, learned: int) -> None:
+    def advance(self, learned: int, doing: str = "") -> None:
         """Counts the steps that have been learned from. A file gets a line at doubling intervals, up to an hour."""
         self.progress.update(learned - self.progress.n)
         seconds = time.monotonic() - self.started[1]
-        if self.progress.disable and learned > self.learned and seconds >= self.next_line:
-            self.next_line = seconds + min(max(seconds, 60), 3600)
+        if self.progress.disable and (doing or learned > self.learned) and seconds >= self.next_line:
+            self.next_line = seconds + min(max(seconds, 10), 3600)
             meter = tqdm.format_meter(learned, self.args.total_timesteps, seconds, 0, unit="step", initial=self.learned)
-            say(meter + (f" return {np.mean(self.recent_returns):.2f}" if self.recent_returns else ""))
+            score = f"return {np.mean(self.recent_returns):.2f}" if self.recent_returns else ""
+            say(" ".join(filter(None, [meter, score, doing])))
 
     def log_returns(self, returns: list[float]) -> None:
         if returns:
