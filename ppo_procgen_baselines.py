@@ -33,6 +33,7 @@ import json
 import math
 import os
 import pickle
+import random
 import re
 import resource
 import shlex
@@ -67,6 +68,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "ppo_procgen_baselines"
+RELEASES = (2309767376, 1025416681)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 
@@ -171,12 +173,16 @@ class Args:
     """the Weights & Biases team"""
     capture_video: bool = False
     """save one episode of every evaluation under videos/"""
+    keep_weights: bool = field(default=False, kw_only=True)
+    """save the agent of every evaluation under weights/"""
 
     # An environment of your own
     from_pixels: bool = False
     """train on what a Gymnasium environment renders"""
     obs_key: str = ""
     """the image in a Dict observation"""
+    image_layout: Literal["auto", "channels_first", "channels_last", "legacy"] = field(default="auto", kw_only=True)
+    """where an image has its channels; `legacy` reads frames as the runs from before this flag did"""
     env_kwargs: str = "{}"
     """arguments for `gym.make`, as JSON"""
     eval_max_steps: int = 30_000
@@ -318,6 +324,7 @@ class Learner(nn.Module):
         self.optimizers: dict[str, torch.optim.Adam] = {}
         self.reached: set[nn.Parameter] = set()  # by any term; a run stops if no player trains one of these
         self.begun: set[str] = set()
+        self.frozen: list[nn.Module] = []
         self.fast_gradients = self.compiled(self.gradients)
 
     def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
@@ -334,6 +341,18 @@ class Learner(nn.Module):
         else:
             self.optimizers[name].add_param_group({"params": new, "lr": lr, **adam})
 
+    def ready(self) -> Any:
+        """Moves to the device, and takes whatever has been frozen away from the players."""
+        self.players = {name: [each for each in own if each.requires_grad] for name, own in self.players.items()}
+        self.frozen = frozen_modules(self)
+        return self.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+
+    def train(self, mode: bool = True) -> Any:
+        super().train(mode)
+        for module in self.frozen:  # so that their statistics stay as they are
+            module.eval()
+        return self
+
     def minimize(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> Losses:
         """One forward pass, then a backward pass and a step of Adam for each player. Returns the terms to log."""
         losses, logs = self.fused(objective)(*inputs)
@@ -344,9 +363,10 @@ class Learner(nn.Module):
     def gradients(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> tuple[Gradients, Losses]:
         """The gradient of each player's loss for that player alone, so no loss needs a `detach` to spare another."""
         losses, logs = objective(*inputs)
-        grads: Gradients = {
-            name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
-        }
+        grads: Gradients = {}
+        for name, loss in losses.items():
+            if self.players[name]:
+                grads[name] = torch.autograd.grad(loss, self.players[name], retain_graph=True)
         return grads, {name: value.detach() for name, value in logs.items()}
 
     def differentiate(self, losses: dict[str, Any], logs: Losses) -> tuple[Gradients, Losses]:
@@ -693,7 +713,7 @@ ALGORITHMS["darl"] = DARL
 
 def make_learner(args: Args, obs_shape: Sequence[int], num_actions: int) -> PPO:
     learner = ALGORITHMS[args.algo](args, obs_shape, num_actions)
-    return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return learner.ready()
 
 
 # ---------------------------------------- Rollouts ----------------------------------------
@@ -773,6 +793,7 @@ class Collector:
 
 def train(args: Args) -> None:
     torch.manual_seed(args.seed)
+    seed_globals(args.seed)
     spaces = check_suites(args)
     check_sizes(args, spaces[0])
     learner = make_learner(args, *spaces)
@@ -822,6 +843,10 @@ def make_args(**given: Any) -> Args:
     if algo == "meta_drac" and args.num_envs * args.num_steps < 10 * args.num_minibatches:
         raise RunError("--algo meta_drac holds out a tenth of each rollout: raise --num-envs or --num-steps.")
     return args
+
+
+# What a run did that was stored before these settings existed.
+UNSAID = {"image_layout": "legacy"}
 
 
 def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
@@ -945,7 +970,7 @@ class Flatten(nn.Module):
     """Flattens in channels-last order, which needs no copy."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
+        return x.movedim(1, -1).flatten(1)
 
 
 @torch.no_grad()
@@ -1061,8 +1086,11 @@ class GymEnvs:
     """Copies of any Gymnasium environment with uint8 images and discrete actions."""
 
     def __init__(self, env_id: str, count: int, seed: int, args: Args | None = None, max_steps: int = 0) -> None:
-        self.envs, self.seed, self.definition = [make_gym_env(env_id, args) for _ in range(count)], seed, env_id
-        self.envs = [gym.wrappers.TimeLimit(env, max_steps) if max_steps else env for env in self.envs]
+        self.seed, self.definition = seed, env_id
+        self.image = functools.partial(channels_last, layout=(args or Args).image_layout)
+        self.envs = [make_gym_env(env_id, args) for _ in range(count)]
+        if max_steps:
+            self.envs = [gym.wrappers.TimeLimit(env, max_steps) for env in self.envs]
         actions = self.envs[0].action_space
         if isinstance(actions, gym.spaces.Box):
             raise RunError(f"{env_id} has actions {actions}. PPO needs discrete ones; the SAC scripts take a Box.")
@@ -1070,10 +1098,10 @@ class GymEnvs:
             cure = "Number their combinations with gymnasium.wrappers.TransformAction."
             raise RunError(f"{env_id} has actions {actions}, and PPO makes one Discrete choice in a step. {cure}")
         self.num_actions, self.first_action = int(actions.n), int(actions.start)
-        self.obs_shape: tuple[int, ...] = channels_last(self.envs[0].observation_space.sample()).shape
+        self.obs_shape: tuple[int, ...] = self.image(self.envs[0].observation_space.sample()).shape
 
     def reset(self) -> Step:
-        obs = np.stack([channels_last(env.reset(seed=self.seed + i)[0]) for i, env in enumerate(self.envs)])
+        obs = np.stack([self.image(env.reset(seed=self.seed + i)[0]) for i, env in enumerate(self.envs)])
         return Step(obs, np.zeros(len(obs)), np.zeros(len(obs)), np.ones(len(obs), bool), {}, {})
 
     def step(self, actions: np.ndarray) -> Step:
@@ -1083,11 +1111,11 @@ class GymEnvs:
         for i, env in enumerate(self.envs):
             frame, step.reward[i], terminated, truncated, info = env.step(self.first_action + int(actions[i]))
             if truncated and not terminated:
-                step.timed_out[i] = channels_last(frame).copy()
+                step.timed_out[i] = self.image(frame).copy()
             if "success" in info:
                 step.success[i] = bool(info["success"])
             step.done[i] = terminated or truncated
-            obs[i] = channels_last(env.reset()[0] if step.done[i] else frame)
+            obs[i] = self.image(env.reset()[0] if step.done[i] else frame)
         return step
 
     def close(self) -> None:
@@ -1160,10 +1188,11 @@ def check_suites(args: Args) -> tuple[tuple[int, ...], int]:
     """Opens every suite before training. Returns the shape of a frame and the number of actions."""
     spaces = {}
     for suite in dict.fromkeys([training_suite(args), *args.eval_suites]):
-        envs = make_envs(args, suite, 1, 0)
-        spaces[suite] = envs.obs_shape, envs.num_actions
-        say(f"Suite {suite}: {envs.definition}")
-        envs.close()
+        with closing(make_envs(args, suite, 1, 0)) as envs:
+            spaces[suite] = envs.obs_shape, envs.num_actions
+            say(f"Suite {suite}: {envs.definition}")
+            if suite not in ("train", "test"):
+                warn_if_unseeded(suite, lambda: envs.reset().obs)
     if len(set(spaces.values())) > 1:
         raise RunError(f"all suites need the same frame shape and number of actions, but they have {spaces}.")
     return spaces[training_suite(args)]
@@ -1244,6 +1273,8 @@ class Checked(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         self.time = 0
+        if seed is not None:
+            seed_globals(seed)
         obs, info = self.call(self.env.reset, seed=seed, options=options)
         if torch.cuda.is_available() and re.search("llvmpipe|softpipe", name := renderer()):
             cure = "Install NVIDIA's EGL: libnvidia-gl or, in a container, NVIDIA_DRIVER_CAPABILITIES=all."
@@ -1273,12 +1304,19 @@ def open_gym_env(suite: str, args: Args) -> gym.Env:
         importlib.import_module(module)
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.from_pixels else {})
     if (spec := gym.registry.get(registered)) and spec.entry_point:
-        kwargs |= {} if suite == args.env_id else {key: spec.kwargs[key] for key in kwargs.keys() & spec.kwargs}
+        if suite != args.env_id:  # a test suite keeps the arguments that it was registered with
+            kwargs |= {key: spec.kwargs[key] for key in kwargs.keys() & spec.kwargs}
         entry = spec.entry_point
         make = entry if callable(entry) else gym.envs.registration.load_env_creator(entry)
-        kwargs |= {"run_args": args} if "run_args" in inspect.signature(make).parameters else {}
-    env = gym.make(name, disable_env_checker=True, **kwargs | ({"intensity": float(intensity)} if intensity else {}))
-    return gym.wrappers.AddRenderObservation(env) if args.from_pixels else env
+        if "run_args" in inspect.signature(make).parameters:
+            kwargs["run_args"] = args
+    if intensity:
+        kwargs["intensity"] = float(intensity)
+    env = gym.make(name, disable_env_checker=True, **kwargs)
+    if args.from_pixels:
+        env.reset(seed=0)  # MuJoCo aims its camera at the first scene that it draws, and that must not vary
+        env = gym.wrappers.AddRenderObservation(env)
+    return env
 
 
 def make_gym_env(env_id: str, args: Args | None = None) -> gym.Env:
@@ -1297,10 +1335,34 @@ def make_gym_env(env_id: str, args: Args | None = None) -> gym.Env:
         cure = "Train on what it renders with --from-pixels. An image of another type needs finite bounds."
         raise RunError(f"{env_id} has observations {' '.join(str(space).split())}, not uint8 images. {cure}")
     env = Checked(env, env_id)
-    if space.dtype == np.uint8:
-        return env
-    low, high, pixels = float(space.low.min()), float(space.high.max()), gym.spaces.Box(0, 255, space.shape, np.uint8)
-    return gym.wrappers.TransformObservation(env, lambda x: np.uint8(255 / (high - low) * (x - low) + 0.5), pixels)
+    return env if space.dtype == np.uint8 else Quantized(env, args.image_layout)
+
+
+class Quantized(gym.ObservationWrapper):
+    """Images of another type as uint8. Each value is scaled between its own bounds."""
+
+    def __init__(self, env: Any, layout: str) -> None:
+        super().__init__(env)
+        self.low, self.high = env.observation_space.low.astype(float), env.observation_space.high.astype(float)
+        if layout == "legacy":
+            self.low, self.high = float(self.low.min()), float(self.high.max())
+        self.scale, self.layout = 255 / np.maximum(self.high - self.low, 1e-30).astype(float), layout
+        self.observation_space = gym.spaces.Box(0, 255, env.observation_space.shape, np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return (self.scale * (observation - self.low) + 0.5).astype(np.uint8)
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
+        obs, info = self.env.reset(**kwargs)
+        spans = np.ptp(channels_last(self.scale * obs, self.layout), axis=(0, 1))
+        if ((spans > 0) & (spans < 1)).any():
+            say_once("warning: a channel of the image is flat in 256 levels. Declare bounds for each channel.")
+        return self.observation(obs), info
+
+
+def warn_if_unseeded(suite: str, first_frame: Callable[[], np.ndarray]) -> None:
+    if not np.array_equal(first_frame(), first_frame()):
+        say(f"warning: {suite} ignores the seed of its reset, so --seed will not fix this run.")
 
 
 @contextlib.contextmanager
@@ -1320,12 +1382,19 @@ def explained(failure: str, cure: str = "") -> Iterator[None]:
         raise RunError(f"{failure}: {cause}. {cure}".strip()) from error
 
 
-def channels_last(frame: np.ndarray) -> np.ndarray:
+def channels_last(frame: np.ndarray, layout: str = "auto") -> np.ndarray:
     """An (H, W), (C, H, W) or (H, W, C) image, or a stack of the last two kinds, as (H, W, channels)."""
     if np.ndim(frame) == 4:
-        return np.concatenate([channels_last(single) for single in frame], axis=2)
-    frame = np.atleast_3d(frame)
-    return frame.transpose(1, 2, 0) if frame.shape[0] < frame.shape[2] else frame
+        return np.concatenate([channels_last(single, layout) for single in frame], axis=2)
+    if np.ndim(frame) < 3 or layout == "channels_last":
+        return np.atleast_3d(frame)
+    first, middle, last = np.shape(frame)
+    if layout == "auto" and min(first, last) > 4 and middle not in (first, last):
+        say_once(f"warning: taking {min(first, last)} for the channels of {np.shape(frame)}. Set --image-layout.")
+    square_first = layout == "auto" and first == middle
+    if layout == "channels_first" or (first < last and not square_first):
+        return np.transpose(frame, (1, 2, 0))
+    return np.asarray(frame)
 
 
 # ---------------------------------------- Runs and checkpoints ----------------------------------------
@@ -1333,7 +1402,8 @@ def channels_last(frame: np.ndarray) -> np.ndarray:
 
 FORMAT = 2  # of checkpoint.pt and results.json
 SOURCE = Path(globals().get("__file__", f"{SCRIPT}.py")).resolve()  # a run names it, so that tools load a copy's code
-SOURCE_CHECKSUM = zlib.crc32(SOURCE.read_bytes()) if SOURCE.is_file() else 0
+SOURCE_TEXT = SOURCE.read_text(encoding="utf-8") if SOURCE.is_file() else ""
+SOURCE_CHECKSUM = zlib.crc32(re.sub(r"(?m)^RELEASES = .*\n", "", SOURCE_TEXT).encode())
 STOP_SIGNALS: list[int] = []
 
 
@@ -1402,6 +1472,15 @@ def reached_parameters(learner: Learner, losses: Losses, logs: Losses) -> set[nn
     return parameters_behind([*losses.values(), *logs.values()])
 
 
+def frozen_modules(learner: Learner) -> list[nn.Module]:
+    """The parts of the agent whose parameters are all frozen, and their twins in a target network."""
+    names = set()
+    for name, module in learner.named_modules():
+        if name.startswith("agent.") and {each.requires_grad for each in module.parameters()} == {False}:
+            names |= {name, name.replace("agent.", "target_", 1)}
+    return [module for name, module in learner.named_modules() if name in names]
+
+
 def name_of(learner: Learner, parameters: set[nn.Parameter]) -> str:
     return next((name for name, each in learner.named_parameters() if each in parameters), "unregistered parameter")
 
@@ -1449,9 +1528,20 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         raise RunError(f"{path} belongs to {owner.name}. Open it with that script.")
     if unknown := checkpoint["args"].keys() - asdict(Args()).keys():
         raise RunError(f"{path} has settings that {SOURCE} lacks, {sorted(unknown)}. Open it with {owner}.")
+    checkpoint["args"] = UNSAID | checkpoint["args"]
     if checkpoint["format"] == 1:
         checkpoint["args"] = format_1_settings(checkpoint["args"]) | checkpoint["args"]
     return checkpoint
+
+
+def code_name(checksum: int = SOURCE_CHECKSUM) -> str:
+    """Any of our releases is `stock`. An edited copy goes by its checksum."""
+    return "stock" if checksum in RELEASES else f"{checksum:08x}"
+
+
+def code_of(checkpoint: dict[str, Any]) -> list[str]:
+    """Each code that has trained a run, in order."""
+    return checkpoint.get("code") or [code_name(checkpoint.get("source_checksum", RELEASES[0]))]
 
 
 def load_state(part: Any, state: Any) -> None:
@@ -1464,12 +1554,15 @@ def load_state(part: Any, state: Any) -> None:
 def load_agent(run_dir: str | Path, device: str = "cpu") -> Agent:
     """The trained agent of a run, of its checkpoint.pt or of an exported folder, ready for `act`."""
     checkpoint = read_checkpoint(run_dir)
-    if checkpoint.get("source_checksum", SOURCE_CHECKSUM) != SOURCE_CHECKSUM:
+    if code_of(checkpoint)[-1] != code_name():
         print(f"note: {SOURCE} is not the same code that trained {run_dir}.", file=sys.stderr)
     args, state = Args(**checkpoint["args"] | {"cuda": False, "compile": False}), checkpoint["state"]
     with torch.random.fork_rng(devices=[]):
         learner = make_learner(args, *checkpoint["spaces"])
-    load_state(learner, state["learner"]) if "learner" in state else load_state(learner.agent, state["agent"])
+    if "learner" in state:
+        load_state(learner, state["learner"])
+    else:
+        load_state(learner.agent, state["agent"])
     return learner.agent.to(device).eval()
 
 
@@ -1490,17 +1583,19 @@ def evaluation_record(
 
 
 def add_record(results: dict[str, Any], record: dict[str, Any], force: bool = False) -> None:
-    """Enters a test in the content of results.json, unless that has one on truer data, or longer or more episodes."""
+    """Enters a test in the content of results.json, unless that has one with truer code or data, or more episodes."""
     suite, about = record["suite"], results["data"]["eval"]
 
-    def worth(test: dict[str, Any], returns: list[float]) -> tuple[bool, bool, float, int]:
-        return bool(np.isfinite(returns).all()), not test["stand_in"], test.get("cut_at", math.inf), len(returns)
+    def worth(test: dict[str, Any], returns: list[float]) -> tuple[float, ...]:
+        truth = "other_code" not in test, not test["stand_in"], bool(test["data"])
+        return bool(np.isfinite(returns).all()), *truth, test.get("cut_at", math.inf), len(returns)
 
     if force or suite not in about or worth(record, record["returns"]) >= worth(about[suite], results["eval"][suite]):
         results["eval"][suite] = record["returns"]
         about[suite] = {key: record[key] for key in record if key not in ("step", "weights", "returns", "successes")}
         results["successes"].pop(suite, None)
-        results["successes"] |= {suite: record["successes"]} if "successes" in record else {}
+        if "successes" in record:
+            results["successes"][suite] = record["successes"]
 
 
 def log_record(run_dir: Path, record: dict[str, Any]) -> None:
@@ -1516,14 +1611,26 @@ def write_video(path: Path, frames: list[np.ndarray]) -> None:
     write_atomically(path, video)
 
 
+def is_taken(folder: Path) -> bool:
+    """Whether it holds anything, other than a run that failed before it had saved a step of Adam or a test."""
+    with contextlib.suppress(RunError, OSError, KeyError, TypeError, IndexError):
+        state = load_tensors(folder / "checkpoint.pt")["state"]
+        moments = [part["state"] for name, part in state.items() if name.endswith("_optimizer")]
+        return not moments or any(moments) or any(folder.glob("*.json*"))
+    return any(folder.glob("[!.]*"))
+
+
 class Run:
     """A run folder: its lock, logs, checkpoint and results. `parts` are saved beside the learner."""
 
     def __init__(self, args: Args, learner: Any, spaces: tuple[Sequence[int], int], **parts: Any) -> None:
-        self.args, self.learner, self.spaces, self.dir = args, learner, spaces, Path(args.run_dir)
+        self.args, self.learner, self.spaces = args, learner, spaces
+        self.dir, self.id = Path(args.run_dir), uuid.uuid4().hex
         optimizers = {f"{name}_optimizer": optimizer for name, optimizer in learner.optimizers.items()}
         self.parts = {"learner": learner, **optimizers, **parts}
-        self.step, self.saved_at, self.id, self.next_line = 0, time.monotonic(), uuid.uuid4().hex, 0.0
+        self.step = self.first_step = 0
+        self.code = [code_name()]
+        self.saved_at, self.next_line = time.monotonic(), 0.0
         self.recent_returns: deque[float] = deque(maxlen=20)
 
     def __enter__(self) -> "Run":
@@ -1531,24 +1638,28 @@ class Run:
         if set().union(*self.learner.players.values()) - set(self.learner.parameters()):
             raise RunError("a player has parameters that no checkpoint would hold. Keep modules in an nn.ModuleList.")
         self.dir.mkdir(parents=True, exist_ok=True)
-        if not args.resume and any(not path.name.startswith(".") for path in self.dir.iterdir()):
+        if not args.resume and is_taken(self.dir):
             raise RunError(f"{self.dir} is taken. Add --resume to continue that run, or choose another --run-dir.")
         self.lock = (self.dir / ".lock").open("w")
         try:
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.restore() if args.resume else self.save()
         except BlockingIOError:
             raise RunError(f"another process is training in {self.dir}. Stop it, or wait for it.") from None
+        if args.resume:
+            self.restore()
+        else:
+            self.save()
         if args.track:
             import wandb
 
             where: Any = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.dir.name}
             wandb.init(**where, id=self.id, resume="allow", config=asdict(args), sync_tensorboard=True)
         say(f"{args.algo} on {self.learner.device} in {self.learner.dtype}, from step {self.step}: {args}")
-        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if args.resume else None)
+        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1)
         self.learned = max(0, getattr(self.learner, "updates", self.step))  # SAC makes one update for each step
         self.progress = tqdm(total=args.total_timesteps, initial=self.learned, unit="step", smoothing=0, disable=None)
-        self.started, self.handlers = (self.step, time.monotonic()), catch_signals()
+        self.started = self.step, time.monotonic()
+        self.handlers = catch_signals()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None = None, *_: object) -> None:
@@ -1576,8 +1687,7 @@ class Run:
     def save(self) -> None:
         self.require_finite(self.learner.parameters())
         checkpoint = {
-            **self.identity(),
-            **{"spaces": self.spaces, "id": self.id, "source": str(SOURCE), "source_checksum": SOURCE_CHECKSUM},
+            **self.header(),
             "state": {name: part.state_dict() for name, part in self.parts.items()},
             "rng": torch.get_rng_state(),
             "cuda_rng": torch.cuda.get_rng_state() if self.learner.device.type == "cuda" else None,
@@ -1593,7 +1703,10 @@ class Run:
         checkpoint = read_checkpoint(self.dir)
         if missing := self.parts.keys() - checkpoint["state"].keys():
             raise RunError(f"{self.dir} cannot resume without its {min(missing)}. An exported agent has only weights.")
-        self.step, self.id = checkpoint["global_step"], checkpoint.get("id", self.id)
+        self.step = self.first_step = checkpoint["global_step"]
+        self.id, self.code = checkpoint.get("id", self.id), code_of(checkpoint)
+        if self.code[-1] != code_name():
+            say(f"warning: {SOURCE} is not the code that trained {self.dir}. The run and its new scores will say so.")
         for name, part in self.parts.items():
             load_state(part, checkpoint["state"][name])
         torch.set_rng_state(checkpoint["rng"])
@@ -1602,8 +1715,14 @@ class Run:
 
     def identity(self) -> dict[str, Any]:
         args, weights = self.args, checksum_of(self.learner.agent)
-        names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
+        if self.step > self.first_step and self.code[-1] != code_name():
+            self.code.append(code_name())
+        names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed, "code": self.code}
         return {"format": FORMAT, **names, "global_step": self.step, "weights": weights, "args": asdict(args)}
+
+    def header(self) -> dict[str, Any]:
+        source = {"source": str(SOURCE), "source_checksum": SOURCE_CHECKSUM}
+        return {**self.identity(), **source, "spaces": self.spaces, "id": self.id}
 
     def advance(self, learned: int, doing: str = "") -> None:
         """Counts the steps that have been learned from. A file gets a line at doubling intervals, up to an hour."""
@@ -1640,16 +1759,23 @@ class Run:
 
     def evaluate(self, episodes: int, skip: Iterable[str] = ()) -> dict[str, dict[str, Any]]:
         """Tests the agent on every suite, and adds the records to evaluations.jsonl."""
-        args, agent, records = self.args, self.learner.agent, {}
+        args, agent, header = self.args, self.learner.agent, self.header()
+        if args.keep_weights:
+            folder = self.dir / f"weights/{self.step}"
+            folder.mkdir(parents=True, exist_ok=True)
+            save_tensors(folder / "checkpoint.pt", header | {"state": {"agent": agent.state_dict()}})
+        records = {}
         for suite in (suite for suite in args.eval_suites if suite not in skip):
             name = re.sub(r"[^\w.-]", "_", f"{suite}-{self.step}.mp4")
             video = self.dir / "videos" / name if args.capture_video else None
             seed = derive_seed(args.seed, suite, self.step)
             record = records[suite] = evaluate(agent, args, suite, episodes, seed, video)
-            log_record(self.dir, {"step": self.step, "weights": checksum_of(agent), **record})
-            label, mean = suite + " (stand-in)" * record["stand_in"], np.mean(record["returns"])
-            self.writer.add_scalar(f"eval/{suite}" + "_stand-in" * record["stand_in"], mean, self.step)
-            say(f"Step {self.step}, {label}: return {mean:.2f} over {episodes} episodes")
+            if header["code"][-1] != code_name():
+                record["other_code"] = code_name()
+            log_record(self.dir, {"step": self.step, "weights": header["weights"], **record})
+            tag, label = (f"{suite}_stand-in", f"{suite} (stand-in)") if record["stand_in"] else (suite, suite)
+            self.writer.add_scalar(f"eval/{tag}", np.mean(record["returns"]), self.step)
+            say(f"Step {self.step}, {label}: return {np.mean(record['returns']):.2f} over {episodes} episodes")
         return records
 
     def evaluate_if_due(self, stride: int = 1) -> None:
@@ -1737,10 +1863,20 @@ def as_one_graph(function: Callable[..., Any], device: torch.device) -> Callable
     return replay
 
 
+def seed_globals(seed: int) -> None:
+    """Only an environment of your own may draw from these two streams."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
 @contextlib.contextmanager
 def own_random_stream(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         torch.manual_seed(seed)
+        seed_globals(int(seed))
         yield
 
 
@@ -1775,7 +1911,7 @@ PACKAGES = ("torch", "numpy", "gymnasium", "procgen", "envpool")
 # What --resume may change: nothing that alters what is learned.
 RESUMABLE = (
     *("total_timesteps", "run_dir", "resume", "checkpoint_seconds", "cuda", "compile", "torch_deterministic"),
-    *("eval_suites", "eval_every", "eval_episodes", "eval_max_steps", "capture_video", "track"),
+    *("eval_suites", "eval_every", "eval_episodes", "eval_max_steps", "capture_video", "keep_weights", "track"),
     *("wandb_project_name", "wandb_entity"),
 )
 

@@ -37,6 +37,7 @@ import json
 import math
 import os
 import pickle
+import random
 import re
 import resource
 import shlex
@@ -54,7 +55,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from multiprocessing.pool import ThreadPool
 from operator import itemgetter
 from pathlib import Path
@@ -74,6 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_sar"
+RELEASES = (4112253124, 252149711)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 
@@ -192,12 +194,16 @@ class Args:
     """the Weights & Biases team"""
     capture_video: bool = False
     """save one episode of every evaluation under videos/"""
+    keep_weights: bool = field(default=False, kw_only=True)
+    """save the agent of every evaluation under weights/"""
 
     # An environment of your own
     from_pixels: bool = False
     """train on what a Gymnasium environment renders"""
     obs_key: str = ""
     """the image in a Dict observation"""
+    image_layout: Literal["auto", "channels_first", "channels_last", "legacy"] = field(default="auto", kw_only=True)
+    """where an image has its channels; `legacy` reads frames as the runs from before this flag did"""
     env_kwargs: str = "{}"
     """arguments for `gym.make`, as JSON"""
     eval_max_steps: int = 30_000
@@ -245,9 +251,11 @@ def map_side(args: Args) -> int:
 
 
 class Projection(nn.Module):
-    def __init__(self, args: Args) -> None:
+    """From the encoder's output, which has `shape` for one sample, to a short code."""
+
+    def __init__(self, args: Args, shape: Sequence[int] = ()) -> None:
         super().__init__()
-        linear = nn.Linear(args.num_filters * map_side(args) ** 2, args.feature_dim)
+        linear = nn.Linear(math.prod(shape or (args.num_filters, map_side(args), map_side(args))), args.feature_dim)
         self.linear = Mixed(Flatten(), linear).apply(initialize)
         self.norm = nn.LayerNorm(args.feature_dim)
 
@@ -270,9 +278,9 @@ class Policy(NamedTuple):
 
 
 class Actor(nn.Module):
-    def __init__(self, args: Args, action_dim: int) -> None:
+    def __init__(self, args: Args, action_dim: int, shape: Sequence[int] = ()) -> None:
         super().__init__()
-        self.project = Projection(args)
+        self.project = Projection(args, shape)
         self.head = mlp(args.feature_dim, args.hidden_dim, 2 * action_dim)
 
     def forward(self, features: Tensor) -> Policy:
@@ -281,9 +289,9 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    def __init__(self, args: Args, action_dim: int) -> None:
+    def __init__(self, args: Args, action_dim: int, shape: Sequence[int] = ()) -> None:
         super().__init__()
-        self.project = Projection(args)
+        self.project = Projection(args, shape)
         self.heads = nn.ModuleList(mlp(args.feature_dim + action_dim, args.hidden_dim, 1) for _ in range(2))
 
     def forward(self, code: Tensor, action: Tensor) -> Tensor:
@@ -301,7 +309,8 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         self.encoder = self.encoder_class(args, obs_shape[0])
-        self.actor = Actor(args, action_dim)
+        self.feature_shape = output_shape(self.encoder, (obs_shape[0], args.image_size, args.image_size))
+        self.actor = Actor(args, action_dim, self.feature_shape)
 
     def see(self, frames: Tensor) -> Tensor:
         """The network's input for acting: the centre of each uint8 stack."""
@@ -421,6 +430,7 @@ class Learner(nn.Module):
         self.optimizers: dict[str, torch.optim.Adam] = {}
         self.reached: set[nn.Parameter] = set()  # by any term; a run stops if no player trains one of these
         self.begun: set[str] = set()
+        self.frozen: list[nn.Module] = []
         self.fast_gradients = self.compiled(self.gradients)
 
     def add_player(self, name: str, parameters: Iterable[nn.Parameter], lr: float, **adam: Any) -> None:
@@ -437,6 +447,18 @@ class Learner(nn.Module):
         else:
             self.optimizers[name].add_param_group({"params": new, "lr": lr, **adam})
 
+    def ready(self) -> Any:
+        """Moves to the device, and takes whatever has been frozen away from the players."""
+        self.players = {name: [each for each in own if each.requires_grad] for name, own in self.players.items()}
+        self.frozen = frozen_modules(self)
+        return self.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+
+    def train(self, mode: bool = True) -> Any:
+        super().train(mode)
+        for module in self.frozen:  # so that their statistics stay as they are
+            module.eval()
+        return self
+
     def minimize(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> Losses:
         """One forward pass, then a backward pass and a step of Adam for each player. Returns the terms to log."""
         losses, logs = self.fused(objective)(*inputs)
@@ -447,9 +469,10 @@ class Learner(nn.Module):
     def gradients(self, objective: Callable[..., tuple[Losses, Losses]], *inputs: Any) -> tuple[Gradients, Losses]:
         """The gradient of each player's loss for that player alone, so no loss needs a `detach` to spare another."""
         losses, logs = objective(*inputs)
-        grads: Gradients = {
-            name: torch.autograd.grad(loss, self.players[name], retain_graph=True) for name, loss in losses.items()
-        }
+        grads: Gradients = {}
+        for name, loss in losses.items():
+            if self.players[name]:
+                grads[name] = torch.autograd.grad(loss, self.players[name], retain_graph=True)
         return grads, {name: value.detach() for name, value in logs.items()}
 
     def differentiate(self, losses: dict[str, Any], logs: Losses) -> tuple[Gradients, Losses]:
@@ -509,11 +532,12 @@ class SAC(Learner):
     """Soft actor-critic from pixels. The encoder is the critic's, so the actor's loss leaves it alone."""
 
     agent_class = Agent
+    cure_for_collapse = "Lower the weight of an auxiliary loss, or --learning-rate."
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args)
         self.agent = self.agent_class(args, obs_shape, action_dim)
-        self.critic = Critic(args, action_dim)
+        self.critic = Critic(args, action_dim, self.agent.feature_shape)
         self.target_encoder = copy.deepcopy(self.agent.encoder).requires_grad_(False)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.init_alpha)))
@@ -597,6 +621,8 @@ class SAC(Learner):
     def log(self, run: "Run", logs: Losses) -> None:
         if self.updates % (50 * self.args.policy_frequency) == 1:  # reading a loss waits for the device
             run.log_losses(logs)
+        if self.updates % 250 == 0:
+            watch_for_collapse(self, run)
 
 
 # ---------------------------------------- SAR ----------------------------------------
@@ -605,7 +631,8 @@ class SAC(Learner):
 class SAR(SAC):
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
-        self.generator = StyleGenerator(args.num_filters)
+        z_shape = output_shape(self.agent.encoder.early, (obs_shape[0], args.image_size, args.image_size))
+        self.generator = StyleGenerator(z_shape[0])
         self.add_player("generator", self.generator.parameters(), args.learning_rate)
         self.adversarial = args.adv_start_step == 0
 
@@ -642,7 +669,7 @@ class SAR(SAC):
 
 def make_learner(args: Args, obs_shape: Sequence[int], action_dim: int) -> SAC:
     learner = SAR(args, obs_shape, action_dim)
-    return learner.to(learner.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return learner.ready()
 
 
 # ---------------------------------------- Replay ----------------------------------------
@@ -745,6 +772,7 @@ class Replay:
 
 def train(args: Args) -> None:
     torch.manual_seed(args.seed)
+    seed_globals(args.seed)
     check_sizes(args)
     spaces = check_suites(args)
     learner = make_learner(args, *spaces)
@@ -816,6 +844,10 @@ def make_args(**given: Any) -> Args:
     return args
 
 
+# What a run did that was stored before these settings existed.
+UNSAID = {"image_layout": "legacy"}
+
+
 def format_1_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """What a run of format 1 did, where that is not today's default."""
     return {}
@@ -860,7 +892,7 @@ class Flatten(nn.Module):
     """Flattens in channels-last order, which needs no copy."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
+        return x.movedim(1, -1).flatten(1)
 
 
 @torch.no_grad()
@@ -946,6 +978,23 @@ def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:
         learner.log(run, learner.update(replay))
 
 
+@torch.no_grad()
+def feature_spread(agent: Agent, frames: Tensor) -> float:
+    """How much the features differ between these stacks, as a share of their size. Dropout adds nothing to it."""
+    features = agent.eval().encoder(agent.see(frames))
+    return (features.var(0).mean() / (features.square().mean() + 1e-30)).sqrt().item()
+
+
+def watch_for_collapse(learner: SAC, run: "Run") -> None:
+    replay = run.parts["replay"]
+    ends = torch.linspace(replay.oldest, replay.count - 1, 32, dtype=torch.float64).long()
+    frames = replay.frames_before(ends, torch.arange(replay.stack - 1, -1, -1)).flatten(1, 2)
+    spread = feature_spread(learner.agent, frames)
+    run.writer.add_scalar("charts/feature_spread", spread, learner.updates)
+    if spread < 0.01 and (frames != frames[0]).any():
+        say_once(f"warning: the features have collapsed: they hardly vary with the frame. {learner.cure_for_collapse}")
+
+
 # ---------------------------------------- Environments ----------------------------------------
 
 
@@ -957,7 +1006,8 @@ class Pixels(gym.Wrapper):
         box = env.action_space
         if not isinstance(box, gym.spaces.Box) or not box.is_bounded():
             raise RunError(f"{env} has actions {box}. SAC needs a bounded Box; the PPO scripts take discrete ones.")
-        self.box, self.repeat, self.size = box, repeat, frame_size(args)
+        self.box, self.repeat = box, repeat
+        self.size, self.layout = frame_size(args), args.image_layout
         self.frames: deque[np.ndarray] = deque(maxlen=args.frame_stack)
         channels = args.frame_stack * len(self.resized(env.observation_space.sample()))
         self.observation_space = gym.spaces.Box(0, 255, (channels, self.size, self.size), np.uint8)
@@ -965,7 +1015,7 @@ class Pixels(gym.Wrapper):
         self.stack, self.simulator_steps = args.frame_stack, repeat * env.metadata.get("action_repeat", 1)
 
     def resized(self, frame: np.ndarray) -> np.ndarray:
-        frame = channels_last(frame)
+        frame = channels_last(frame, self.layout)
         parts = np.dsplit(frame, range(4, frame.shape[2], 4))  # OpenCV averages at most four channels at once
         squares = [cv2.resize(part, (self.size, self.size), interpolation=cv2.INTER_AREA) for part in parts]
         return np.dstack(squares).transpose(2, 0, 1)
@@ -993,7 +1043,35 @@ def frame_size(args: Args) -> int:
     return round(args.image_size * 100 / 84) if args.augmentation == "crop" else args.image_size
 
 
+def egl_devices(library: Any = None) -> dict[int, int]:
+    """For each CUDA device of this process that EGL offers, its MUJOCO_EGL_DEVICE_ID."""
+    try:
+        library = library or ctypes.CDLL("libEGL.so.1")
+    except OSError:
+        return {}
+    library.eglGetProcAddress.restype = ctypes.c_void_p
+    addresses = [library.eglGetProcAddress(name) for name in (b"eglQueryDevicesEXT", b"eglQueryDeviceAttribEXT")]
+    if not all(addresses):
+        return {}
+    list_devices = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(addresses[0])
+    attribute = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(addresses[1])
+    handles, count, cuda = (ctypes.c_void_p * 256)(), ctypes.c_int(), ctypes.c_ssize_t()
+    list_devices(len(handles), handles, ctypes.byref(count))
+    found: dict[int, int] = {}
+    for index in range(count.value):
+        if attribute(handles[index], 0x323A, ctypes.byref(cuda)):  # EGL_CUDA_DEVICE_NV, which Mesa refuses
+            found.setdefault(cuda.value, index)
+    return found
+
+
+def render_on_own_gpu() -> None:
+    """EGL numbers the GPUs in its own way, and would take the first whatever CUDA_VISIBLE_DEVICES says."""
+    if "MUJOCO_EGL_DEVICE_ID" not in os.environ and torch.cuda.is_available() and 0 in (found := egl_devices()):
+        os.environ["MUJOCO_EGL_DEVICE_ID"] = str(found[0])
+
+
 def needs_opengl() -> contextlib.AbstractContextManager:
+    render_on_own_gpu()
     return explained("cannot load DeepMind Control", "Install the `dmc` extra, or install it again.")
 
 
@@ -1096,7 +1174,9 @@ def make_env(args: Args, suite: str) -> Pixels:
     if not is_gym_id(suite):
         if is_gym_id(args.env_id):
             raise RunError(f"the suite {suite!r} needs a DeepMind Control task. Test {args.env_id} on Gymnasium ids.")
-        return Pixels(Checked(make_control(args, suite), f"{args.env_id} ({suite})"), args, repeat=1)
+        control = Checked(make_control(args, suite), f"{args.env_id} ({suite})")
+        return Pixels(control, replace(args, image_layout="auto"), repeat=1)
+    render_on_own_gpu()
     env, done = make_gym_env(suite, args), 1
     if task := env.metadata.get("control_task"):  # a wrapper around one of our suites
         about = describe(env)
@@ -1117,8 +1197,10 @@ def check_suites(args: Args) -> tuple[tuple[int, ...], int]:
         with make_env(args, suite) as env:
             spaces[suite] = env.reset(seed=0)[0].shape, env.box.low.size
             about = describe(env)
-            mark = " (STAND-IN DATA)" * about.get("stand_in", False)
+            mark = " (STAND-IN DATA)" if about.get("stand_in") else ""
             say(f"Suite {suite}: {about['definition']}{mark}; each action for {env.simulator_steps} simulator steps")
+            if is_gym_id(suite):
+                warn_if_unseeded(suite, lambda: env.reset(seed=0)[0])
     if len(set(spaces.values())) > 1:
         raise RunError(f"all suites need the same number of channels and size of action, but they have {spaces}.")
     return spaces[training_suite(args)]
@@ -1434,6 +1516,8 @@ class Checked(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         self.time = 0
+        if seed is not None:
+            seed_globals(seed)
         obs, info = self.call(self.env.reset, seed=seed, options=options)
         if torch.cuda.is_available() and re.search("llvmpipe|softpipe", name := renderer()):
             cure = "Install NVIDIA's EGL: libnvidia-gl or, in a container, NVIDIA_DRIVER_CAPABILITIES=all."
@@ -1463,12 +1547,19 @@ def open_gym_env(suite: str, args: Args) -> gym.Env:
         importlib.import_module(module)
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.from_pixels else {})
     if (spec := gym.registry.get(registered)) and spec.entry_point:
-        kwargs |= {} if suite == args.env_id else {key: spec.kwargs[key] for key in kwargs.keys() & spec.kwargs}
+        if suite != args.env_id:  # a test suite keeps the arguments that it was registered with
+            kwargs |= {key: spec.kwargs[key] for key in kwargs.keys() & spec.kwargs}
         entry = spec.entry_point
         make = entry if callable(entry) else gym.envs.registration.load_env_creator(entry)
-        kwargs |= {"run_args": args} if "run_args" in inspect.signature(make).parameters else {}
-    env = gym.make(name, disable_env_checker=True, **kwargs | ({"intensity": float(intensity)} if intensity else {}))
-    return gym.wrappers.AddRenderObservation(env) if args.from_pixels else env
+        if "run_args" in inspect.signature(make).parameters:
+            kwargs["run_args"] = args
+    if intensity:
+        kwargs["intensity"] = float(intensity)
+    env = gym.make(name, disable_env_checker=True, **kwargs)
+    if args.from_pixels:
+        env.reset(seed=0)  # MuJoCo aims its camera at the first scene that it draws, and that must not vary
+        env = gym.wrappers.AddRenderObservation(env)
+    return env
 
 
 def make_gym_env(env_id: str, args: Args | None = None) -> gym.Env:
@@ -1487,10 +1578,34 @@ def make_gym_env(env_id: str, args: Args | None = None) -> gym.Env:
         cure = "Train on what it renders with --from-pixels. An image of another type needs finite bounds."
         raise RunError(f"{env_id} has observations {' '.join(str(space).split())}, not uint8 images. {cure}")
     env = Checked(env, env_id)
-    if space.dtype == np.uint8:
-        return env
-    low, high, pixels = float(space.low.min()), float(space.high.max()), gym.spaces.Box(0, 255, space.shape, np.uint8)
-    return gym.wrappers.TransformObservation(env, lambda x: np.uint8(255 / (high - low) * (x - low) + 0.5), pixels)
+    return env if space.dtype == np.uint8 else Quantized(env, args.image_layout)
+
+
+class Quantized(gym.ObservationWrapper):
+    """Images of another type as uint8. Each value is scaled between its own bounds."""
+
+    def __init__(self, env: Any, layout: str) -> None:
+        super().__init__(env)
+        self.low, self.high = env.observation_space.low.astype(float), env.observation_space.high.astype(float)
+        if layout == "legacy":
+            self.low, self.high = float(self.low.min()), float(self.high.max())
+        self.scale, self.layout = 255 / np.maximum(self.high - self.low, 1e-30).astype(float), layout
+        self.observation_space = gym.spaces.Box(0, 255, env.observation_space.shape, np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return (self.scale * (observation - self.low) + 0.5).astype(np.uint8)
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
+        obs, info = self.env.reset(**kwargs)
+        spans = np.ptp(channels_last(self.scale * obs, self.layout), axis=(0, 1))
+        if ((spans > 0) & (spans < 1)).any():
+            say_once("warning: a channel of the image is flat in 256 levels. Declare bounds for each channel.")
+        return self.observation(obs), info
+
+
+def warn_if_unseeded(suite: str, first_frame: Callable[[], np.ndarray]) -> None:
+    if not np.array_equal(first_frame(), first_frame()):
+        say(f"warning: {suite} ignores the seed of its reset, so --seed will not fix this run.")
 
 
 @contextlib.contextmanager
@@ -1510,12 +1625,19 @@ def explained(failure: str, cure: str = "") -> Iterator[None]:
         raise RunError(f"{failure}: {cause}. {cure}".strip()) from error
 
 
-def channels_last(frame: np.ndarray) -> np.ndarray:
+def channels_last(frame: np.ndarray, layout: str = "auto") -> np.ndarray:
     """An (H, W), (C, H, W) or (H, W, C) image, or a stack of the last two kinds, as (H, W, channels)."""
     if np.ndim(frame) == 4:
-        return np.concatenate([channels_last(single) for single in frame], axis=2)
-    frame = np.atleast_3d(frame)
-    return frame.transpose(1, 2, 0) if frame.shape[0] < frame.shape[2] else frame
+        return np.concatenate([channels_last(single, layout) for single in frame], axis=2)
+    if np.ndim(frame) < 3 or layout == "channels_last":
+        return np.atleast_3d(frame)
+    first, middle, last = np.shape(frame)
+    if layout == "auto" and min(first, last) > 4 and middle not in (first, last):
+        say_once(f"warning: taking {min(first, last)} for the channels of {np.shape(frame)}. Set --image-layout.")
+    square_first = layout == "auto" and first == middle
+    if layout == "channels_first" or (first < last and not square_first):
+        return np.transpose(frame, (1, 2, 0))
+    return np.asarray(frame)
 
 
 # ---------------------------------------- Runs and checkpoints ----------------------------------------
@@ -1523,7 +1645,8 @@ def channels_last(frame: np.ndarray) -> np.ndarray:
 
 FORMAT = 2  # of checkpoint.pt and results.json
 SOURCE = Path(globals().get("__file__", f"{SCRIPT}.py")).resolve()  # a run names it, so that tools load a copy's code
-SOURCE_CHECKSUM = zlib.crc32(SOURCE.read_bytes()) if SOURCE.is_file() else 0
+SOURCE_TEXT = SOURCE.read_text(encoding="utf-8") if SOURCE.is_file() else ""
+SOURCE_CHECKSUM = zlib.crc32(re.sub(r"(?m)^RELEASES = .*\n", "", SOURCE_TEXT).encode())
 STOP_SIGNALS: list[int] = []
 
 
@@ -1592,6 +1715,15 @@ def reached_parameters(learner: Learner, losses: Losses, logs: Losses) -> set[nn
     return parameters_behind([*losses.values(), *logs.values()])
 
 
+def frozen_modules(learner: Learner) -> list[nn.Module]:
+    """The parts of the agent whose parameters are all frozen, and their twins in a target network."""
+    names = set()
+    for name, module in learner.named_modules():
+        if name.startswith("agent.") and {each.requires_grad for each in module.parameters()} == {False}:
+            names |= {name, name.replace("agent.", "target_", 1)}
+    return [module for name, module in learner.named_modules() if name in names]
+
+
 def name_of(learner: Learner, parameters: set[nn.Parameter]) -> str:
     return next((name for name, each in learner.named_parameters() if each in parameters), "unregistered parameter")
 
@@ -1639,9 +1771,20 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         raise RunError(f"{path} belongs to {owner.name}. Open it with that script.")
     if unknown := checkpoint["args"].keys() - asdict(Args()).keys():
         raise RunError(f"{path} has settings that {SOURCE} lacks, {sorted(unknown)}. Open it with {owner}.")
+    checkpoint["args"] = UNSAID | checkpoint["args"]
     if checkpoint["format"] == 1:
         checkpoint["args"] = format_1_settings(checkpoint["args"]) | checkpoint["args"]
     return checkpoint
+
+
+def code_name(checksum: int = SOURCE_CHECKSUM) -> str:
+    """Any of our releases is `stock`. An edited copy goes by its checksum."""
+    return "stock" if checksum in RELEASES else f"{checksum:08x}"
+
+
+def code_of(checkpoint: dict[str, Any]) -> list[str]:
+    """Each code that has trained a run, in order."""
+    return checkpoint.get("code") or [code_name(checkpoint.get("source_checksum", RELEASES[0]))]
 
 
 def load_state(part: Any, state: Any) -> None:
@@ -1654,12 +1797,15 @@ def load_state(part: Any, state: Any) -> None:
 def load_agent(run_dir: str | Path, device: str = "cpu") -> Agent:
     """The trained agent of a run, of its checkpoint.pt or of an exported folder, ready for `act`."""
     checkpoint = read_checkpoint(run_dir)
-    if checkpoint.get("source_checksum", SOURCE_CHECKSUM) != SOURCE_CHECKSUM:
+    if code_of(checkpoint)[-1] != code_name():
         print(f"note: {SOURCE} is not the same code that trained {run_dir}.", file=sys.stderr)
     args, state = Args(**checkpoint["args"] | {"cuda": False, "compile": False}), checkpoint["state"]
     with torch.random.fork_rng(devices=[]):
         learner = make_learner(args, *checkpoint["spaces"])
-    load_state(learner, state["learner"]) if "learner" in state else load_state(learner.agent, state["agent"])
+    if "learner" in state:
+        load_state(learner, state["learner"])
+    else:
+        load_state(learner.agent, state["agent"])
     return learner.agent.to(device).eval()
 
 
@@ -1680,17 +1826,19 @@ def evaluation_record(
 
 
 def add_record(results: dict[str, Any], record: dict[str, Any], force: bool = False) -> None:
-    """Enters a test in the content of results.json, unless that has one on truer data, or longer or more episodes."""
+    """Enters a test in the content of results.json, unless that has one with truer code or data, or more episodes."""
     suite, about = record["suite"], results["data"]["eval"]
 
-    def worth(test: dict[str, Any], returns: list[float]) -> tuple[bool, bool, float, int]:
-        return bool(np.isfinite(returns).all()), not test["stand_in"], test.get("cut_at", math.inf), len(returns)
+    def worth(test: dict[str, Any], returns: list[float]) -> tuple[float, ...]:
+        truth = "other_code" not in test, not test["stand_in"], bool(test["data"])
+        return bool(np.isfinite(returns).all()), *truth, test.get("cut_at", math.inf), len(returns)
 
     if force or suite not in about or worth(record, record["returns"]) >= worth(about[suite], results["eval"][suite]):
         results["eval"][suite] = record["returns"]
         about[suite] = {key: record[key] for key in record if key not in ("step", "weights", "returns", "successes")}
         results["successes"].pop(suite, None)
-        results["successes"] |= {suite: record["successes"]} if "successes" in record else {}
+        if "successes" in record:
+            results["successes"][suite] = record["successes"]
 
 
 def log_record(run_dir: Path, record: dict[str, Any]) -> None:
@@ -1706,14 +1854,26 @@ def write_video(path: Path, frames: list[np.ndarray]) -> None:
     write_atomically(path, video)
 
 
+def is_taken(folder: Path) -> bool:
+    """Whether it holds anything, other than a run that failed before it had saved a step of Adam or a test."""
+    with contextlib.suppress(RunError, OSError, KeyError, TypeError, IndexError):
+        state = load_tensors(folder / "checkpoint.pt")["state"]
+        moments = [part["state"] for name, part in state.items() if name.endswith("_optimizer")]
+        return not moments or any(moments) or any(folder.glob("*.json*"))
+    return any(folder.glob("[!.]*"))
+
+
 class Run:
     """A run folder: its lock, logs, checkpoint and results. `parts` are saved beside the learner."""
 
     def __init__(self, args: Args, learner: Any, spaces: tuple[Sequence[int], int], **parts: Any) -> None:
-        self.args, self.learner, self.spaces, self.dir = args, learner, spaces, Path(args.run_dir)
+        self.args, self.learner, self.spaces = args, learner, spaces
+        self.dir, self.id = Path(args.run_dir), uuid.uuid4().hex
         optimizers = {f"{name}_optimizer": optimizer for name, optimizer in learner.optimizers.items()}
         self.parts = {"learner": learner, **optimizers, **parts}
-        self.step, self.saved_at, self.id, self.next_line = 0, time.monotonic(), uuid.uuid4().hex, 0.0
+        self.step = self.first_step = 0
+        self.code = [code_name()]
+        self.saved_at, self.next_line = time.monotonic(), 0.0
         self.recent_returns: deque[float] = deque(maxlen=20)
 
     def __enter__(self) -> "Run":
@@ -1721,24 +1881,28 @@ class Run:
         if set().union(*self.learner.players.values()) - set(self.learner.parameters()):
             raise RunError("a player has parameters that no checkpoint would hold. Keep modules in an nn.ModuleList.")
         self.dir.mkdir(parents=True, exist_ok=True)
-        if not args.resume and any(not path.name.startswith(".") for path in self.dir.iterdir()):
+        if not args.resume and is_taken(self.dir):
             raise RunError(f"{self.dir} is taken. Add --resume to continue that run, or choose another --run-dir.")
         self.lock = (self.dir / ".lock").open("w")
         try:
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.restore() if args.resume else self.save()
         except BlockingIOError:
             raise RunError(f"another process is training in {self.dir}. Stop it, or wait for it.") from None
+        if args.resume:
+            self.restore()
+        else:
+            self.save()
         if args.track:
             import wandb
 
             where: Any = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.dir.name}
             wandb.init(**where, id=self.id, resume="allow", config=asdict(args), sync_tensorboard=True)
         say(f"{args.algo} on {self.learner.device} in {self.learner.dtype}, from step {self.step}: {args}")
-        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1 if args.resume else None)
+        self.writer = SummaryWriter(str(self.dir), purge_step=self.step + 1)
         self.learned = max(0, getattr(self.learner, "updates", self.step))  # SAC makes one update for each step
         self.progress = tqdm(total=args.total_timesteps, initial=self.learned, unit="step", smoothing=0, disable=None)
-        self.started, self.handlers = (self.step, time.monotonic()), catch_signals()
+        self.started = self.step, time.monotonic()
+        self.handlers = catch_signals()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None = None, *_: object) -> None:
@@ -1766,8 +1930,7 @@ class Run:
     def save(self) -> None:
         self.require_finite(self.learner.parameters())
         checkpoint = {
-            **self.identity(),
-            **{"spaces": self.spaces, "id": self.id, "source": str(SOURCE), "source_checksum": SOURCE_CHECKSUM},
+            **self.header(),
             "state": {name: part.state_dict() for name, part in self.parts.items()},
             "rng": torch.get_rng_state(),
             "cuda_rng": torch.cuda.get_rng_state() if self.learner.device.type == "cuda" else None,
@@ -1783,7 +1946,10 @@ class Run:
         checkpoint = read_checkpoint(self.dir)
         if missing := self.parts.keys() - checkpoint["state"].keys():
             raise RunError(f"{self.dir} cannot resume without its {min(missing)}. An exported agent has only weights.")
-        self.step, self.id = checkpoint["global_step"], checkpoint.get("id", self.id)
+        self.step = self.first_step = checkpoint["global_step"]
+        self.id, self.code = checkpoint.get("id", self.id), code_of(checkpoint)
+        if self.code[-1] != code_name():
+            say(f"warning: {SOURCE} is not the code that trained {self.dir}. The run and its new scores will say so.")
         for name, part in self.parts.items():
             load_state(part, checkpoint["state"][name])
         torch.set_rng_state(checkpoint["rng"])
@@ -1792,8 +1958,14 @@ class Run:
 
     def identity(self) -> dict[str, Any]:
         args, weights = self.args, checksum_of(self.learner.agent)
-        names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed}
+        if self.step > self.first_step and self.code[-1] != code_name():
+            self.code.append(code_name())
+        names = {"script": SCRIPT, "algo": args.algo, "env_id": args.env_id, "seed": args.seed, "code": self.code}
         return {"format": FORMAT, **names, "global_step": self.step, "weights": weights, "args": asdict(args)}
+
+    def header(self) -> dict[str, Any]:
+        source = {"source": str(SOURCE), "source_checksum": SOURCE_CHECKSUM}
+        return {**self.identity(), **source, "spaces": self.spaces, "id": self.id}
 
     def advance(self, learned: int, doing: str = "") -> None:
         """Counts the steps that have been learned from. A file gets a line at doubling intervals, up to an hour."""
@@ -1830,16 +2002,23 @@ class Run:
 
     def evaluate(self, episodes: int, skip: Iterable[str] = ()) -> dict[str, dict[str, Any]]:
         """Tests the agent on every suite, and adds the records to evaluations.jsonl."""
-        args, agent, records = self.args, self.learner.agent, {}
+        args, agent, header = self.args, self.learner.agent, self.header()
+        if args.keep_weights:
+            folder = self.dir / f"weights/{self.step}"
+            folder.mkdir(parents=True, exist_ok=True)
+            save_tensors(folder / "checkpoint.pt", header | {"state": {"agent": agent.state_dict()}})
+        records = {}
         for suite in (suite for suite in args.eval_suites if suite not in skip):
             name = re.sub(r"[^\w.-]", "_", f"{suite}-{self.step}.mp4")
             video = self.dir / "videos" / name if args.capture_video else None
             seed = derive_seed(args.seed, suite, self.step)
             record = records[suite] = evaluate(agent, args, suite, episodes, seed, video)
-            log_record(self.dir, {"step": self.step, "weights": checksum_of(agent), **record})
-            label, mean = suite + " (stand-in)" * record["stand_in"], np.mean(record["returns"])
-            self.writer.add_scalar(f"eval/{suite}" + "_stand-in" * record["stand_in"], mean, self.step)
-            say(f"Step {self.step}, {label}: return {mean:.2f} over {episodes} episodes")
+            if header["code"][-1] != code_name():
+                record["other_code"] = code_name()
+            log_record(self.dir, {"step": self.step, "weights": header["weights"], **record})
+            tag, label = (f"{suite}_stand-in", f"{suite} (stand-in)") if record["stand_in"] else (suite, suite)
+            self.writer.add_scalar(f"eval/{tag}", np.mean(record["returns"]), self.step)
+            say(f"Step {self.step}, {label}: return {np.mean(record['returns']):.2f} over {episodes} episodes")
         return records
 
     def evaluate_if_due(self, stride: int = 1) -> None:
@@ -1927,10 +2106,20 @@ def as_one_graph(function: Callable[..., Any], device: torch.device) -> Callable
     return replay
 
 
+def seed_globals(seed: int) -> None:
+    """Only an environment of your own may draw from these two streams."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
 @contextlib.contextmanager
 def own_random_stream(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         torch.manual_seed(seed)
+        seed_globals(int(seed))
         yield
 
 
@@ -1966,7 +2155,7 @@ PACKAGES = ("torch", "numpy", "gymnasium", "dm_control", "mujoco", "distracting_
 RESUMABLE = (
     *("total_timesteps", "run_dir", "data_dir", "resume", "checkpoint_seconds", "cuda", "compile"),
     *("torch_deterministic", "eval_suites", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps"),
-    *("capture_video", "track", "wandb_project_name", "wandb_entity"),
+    *("capture_video", "keep_weights", "track", "wandb_project_name", "wandb_entity"),
 )
 
 

@@ -2,6 +2,7 @@
 
     python -m benchmark.sections                        # who shares what, and any drift; fails on drift
     python -m benchmark.sections --sync sac_dmc_ear.py  # after editing that script
+    python -m benchmark.sections --stamp                # after that, to mark the scripts as the project's own code
 
 A section runs from one ruled comment to the next. Scripts of a family share the sections of one title, and all
 five share those in `COMMON`. Outside them, a function or class of one name is shared too, unless it is in `OWN`.
@@ -11,6 +12,7 @@ import ast
 import difflib
 import re
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +40,8 @@ class Args:
     """overwrite the other scripts' shared code with this script's"""
     folder: Path = ROOT
     """where the scripts are"""
+    stamp: bool = False
+    """write each script's checksum into its RELEASES, so that its runs do not count as an edited copy's"""
 
 
 def sections(source: str, family: str) -> Iterator[tuple[Part, str]]:
@@ -74,6 +78,12 @@ def sync(folder: Path, model: Path) -> None:
                     print(f"{path.name}: took {name}")
 
 
+def stamped(source: str) -> str:
+    """The source with its own checksum as the last of its RELEASES. That line is left out of the checksum."""
+    checksum = zlib.crc32(re.sub(r"(?m)^RELEASES = .*\n", "", source).encode())
+    return re.sub(r"(?m)^(RELEASES = \(.*, )\d+\)", rf"\g<1>{checksum})", source)
+
+
 def drift(folder: Path) -> list[str]:
     """A diff for each copy that differs from the first script's: of sections or, if they agree, of definitions."""
     for whole_sections in True, False:
@@ -102,6 +112,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             for (title, _), texts in shared.items():
                 lines = next(iter(texts.values())).count("\n")
                 print(f"{title:<22}{lines:>4} lines  {', '.join(path.stem for path in texts)}")
+        if args.stamp:
+            for path in shared["Players", ""]:
+                path.write_text(stamped(path.read_text(encoding="utf-8")), encoding="utf-8")
         if diffs := drift(folder):
             sys.exit("\n".join([*diffs, "error: these copies differ. Name the right script with --sync."]))
     except SyntaxError as error:
