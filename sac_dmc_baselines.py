@@ -6,10 +6,10 @@
 #   "dm_control>=1.0.28,<1.1", "distracting_control==0.1.1rc3",
 # ]
 # ///
-"""The baselines of the SAR and EAR papers on DeepMind Control, two later methods, and every test suite.
+"""The baselines of the SAR and EAR papers on DeepMind Control, three later methods, and every test suite.
 
-SAC, domain randomisation, CURL, DrQ, PAD, SODA, SVEA, VAI, SADA and MaDi share one SAC. Each has a section
-with its paper. A section that you do not need can be deleted.
+SAC, domain randomisation, CURL, DrQ, PAD, SODA, SVEA, VAI, SADA, MaDi and DrQ-v2 share one SAC.
+Each has a section with its paper. A section that you do not need can be deleted.
 They also train on any Gymnasium environment with images and continuous actions.
 
     python sac_dmc_baselines.py --algo svea --env-id walker-walk
@@ -72,7 +72,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
-RELEASES = (1798770902, 883797671)  # checksums that tell our code from an edited copy
+RELEASES = (1798770902, 1696743020)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
@@ -82,7 +82,7 @@ StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotat
 class Args:
     """Train a baseline on SAC. The defaults are those of the paper that compares with it, then its own."""
 
-    algo: Literal["sac", "dr", "curl", "drq", "pad", "soda", "svea", "vai", "sada", "madi"] = "sac"
+    algo: Literal["sac", "dr", "curl", "drq", "pad", "soda", "svea", "vai", "sada", "madi", "drqv2"] = "sac"
     """the baseline"""
     env_id: str = "walker-walk"
     """a DeepMind Control task, or a Gymnasium id with images and continuous actions"""
@@ -93,7 +93,7 @@ class Args:
     total_timesteps: int = 500_000
     """agent steps to train for"""
     preset: Literal["sar", "ear"] = "sar"
-    """whose network, frames and replay buffer to use; by default sar for sac, curl and drq, and else ear"""
+    """whose network, frames and replay buffer to use; by default sar for sac, curl, drq and drqv2, and else ear"""
 
     # The baselines' own
     num_target_augs: int = 1
@@ -128,6 +128,10 @@ class Args:
     """sada: the strong augmentations, which share each batch"""
     mask_filters: int = field(default=32, kw_only=True)
     """madi: channels of the mask's hidden layers"""
+    n_step: int = field(default=3, kw_only=True)
+    """drqv2: rewards in a return; by default 1 on walker"""
+    noise_steps: int = field(default=500_000, kw_only=True)
+    """drqv2: steps over which the noise falls from 1 to 0.1; by default its authors' for the task"""
 
     # SAC
     num_convs: int = 3
@@ -177,7 +181,7 @@ class Args:
     fast_render: bool = False
     """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
-    """a folder with any of DAVIS/, video_easy/, video_hard/ and places/; a stand-in replaces the others"""
+    """a folder with any of DAVIS/, video_easy/, video_hard/, places/ and colors/; a stand-in replaces the others"""
     eval_suites: tuple[str, ...] = ("clean", "moderate", "hard")
     """any suite (see `make_control`), or Gymnasium ids; by default those of the preset"""
     eval_every: int = 25_000
@@ -588,6 +592,11 @@ class Baseline(SAC):
     flags: ClassVar[tuple[str, ...]] = ()  # that apply to this baseline and not to all
     defaults: ClassVar[dict[str, Any]] = {}
 
+    @staticmethod
+    def authors_settings(env_id: str) -> dict[str, Any]:
+        """What its authors use in place of a preset's. A run that names a preset goes without."""
+        return {}
+
 
 ALGORITHMS: dict[str, type[Baseline]] = {"sac": Baseline}
 FIRST_REVISIONS: dict[str, type[Baseline]] = {}
@@ -748,13 +757,11 @@ class Places(nn.Module):
             images = np.stack([read_frames(path, size)[0] for path in paths[:: math.ceil(len(paths) / 10_000)]])
         else:
             images = np.concatenate([stand_in_video(1000 + i, size, length=2) for i in range(250)])  # no test video
-        self.images, self.checksum = (
-            torch.from_numpy(images).permute(0, 3, 1, 2).to(device),
-            zlib.crc32(images.tobytes()),
-        )
+        self.images = torch.from_numpy(images).permute(0, 3, 1, 2).to(device)
+        self.checksum = zlib.crc32(images.tobytes())
         source = f"images from {folder.resolve()}" if folder else "stand-in images"
-        say(f"Overlays: {len(images)} {source}" + " (STAND-IN DATA)" * (folder is None))
-        return {"data": f"{len(images)} {source}", "stand_in": folder is None}
+        say(f"Overlays: {len(images)} {source}" + ("" if folder else " (STAND-IN DATA)"))
+        return {"data": f"{len(images)} {source}", "stand_in": folder is None, "checksum": self.checksum}
 
     def get_extra_state(self) -> int:
         return self.checksum
@@ -1042,6 +1049,11 @@ class VAI(Baseline):
         self.random_steps = max(args.learning_starts, args.vai_frames)
         self.updates = -args.keypoint_updates - args.mask_updates  # the two stages come before SAC's update 0
 
+    @staticmethod
+    def authors_settings(env_id: str) -> dict[str, Any]:
+        """With 4 convolutions, the encoder has its size in Table 1 of EAR."""
+        return {"buffer_size": 250_000} | ({} if env_id.startswith("finger-") else {"num_convs": 4})
+
     def load_data(self) -> dict[str, Any]:
         return self.places.load(self.args, frame_size(self.args), self.device)
 
@@ -1240,6 +1252,129 @@ class MaDi(Baseline):
 ALGORITHMS["madi"] = MaDi
 
 
+# ---------------------------------------- DrQ-v2 ----------------------------------------
+
+
+class Centre(nn.Module):
+    def forward(self, obs: Tensor) -> Tensor:
+        return obs - 0.5
+
+
+class NoisyPolicy(Policy):
+    """The action tanh(mean) plus Gaussian noise. It has no entropy term, so its log-probability counts as 0."""
+
+    def sample(self, clip: float = math.inf) -> tuple[Tensor, Tensor]:
+        noise = (torch.randn_like(self.mean) * self.log_std.exp()).clamp(-clip, clip)
+        action = self.mean.tanh() + noise
+        inside = action + (action.clamp(-1, 1) - action).detach()  # clamped, with the gradient of the unclamped one
+        return inside, torch.zeros_like(action[:, 0])
+
+
+class NoisyActor(Actor):
+    log_std: Tensor
+
+    def __init__(self, args: Args, action_dim: int, shape: Sequence[int]) -> None:
+        super().__init__(args, action_dim, shape)
+        self.head = mlp(args.feature_dim, args.hidden_dim, action_dim)
+        self.register_buffer("log_std", torch.zeros(()))
+
+    def forward(self, features: Tensor) -> NoisyPolicy:
+        return NoisyPolicy(self.head(self.project(features)), self.log_std)
+
+
+class NoisyAgent(Agent):
+    actor: NoisyActor
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        self.actor = NoisyActor(args, action_dim, self.feature_shape)
+        self.encoder.early.insert(0, Centre())
+        for layer in self.encoder.modules():
+            if isinstance(layer, nn.Conv2d) and layer.weight.requires_grad:
+                nn.init.orthogonal_(layer.weight, 2**0.5)  # the whole kernel, and not its centre alone
+
+
+def n_step_batch(replay: "Replay", count: int, steps: int, gamma: float) -> Batch:
+    """Up to `steps` transitions as one, for which r + γ (1 - terminated) V(s') is the n-step return.
+
+    A window is shorter where its episode or the buffer ends. Its frames are those of o_t and then of o_t+n.
+    """
+    first, offsets = replay.draw(count), torch.arange(steps)
+    ends = first[:, None] + offsets  # (B, n)
+    ages = replay.ages[ends % replay.capacity]
+    inside = ((ends < replay.count) & (ages == ages[:, :1] + offsets)).cumprod(1)
+    last = first + inside.sum(1) - 1
+    rows = replay.read(replay.steps, ends.minimum(last[:, None]))  # (B, n, A + 2): action, reward, terminated
+    weights = (inside * gamma**offsets).to(replay.device)
+    discount = (gamma ** (last - first)).to(replay.device) * (1 - rows[:, -1, -1])
+    lags = torch.arange(replay.stack - 1, -1, -1)
+    frames = torch.cat([replay.frames_before(first, lags + 1), replay.frames_before(last, lags)], dim=1)
+    return Batch(frames, rows[:, 0, :-2], (weights * rows[:, :, -2]).sum(1), 1 - discount)
+
+
+class DrQv2(Baseline):
+    """Yarats et al., "Mastering Visual Continuous Control: Improved Data-Augmented RL", ICLR 2022.
+
+    It is DDPG with two critics, n-step returns and noise on a schedule. It has no temperature and no target encoder.
+    """
+
+    flags = ("n_step", "noise_steps")
+    defaults = {"augmentation": "shift", "learning_rate": 1e-4, "encoder_tau": 0.01, "learning_starts": 2000}
+    agent_class = NoisyAgent
+    agent: NoisyAgent
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
+        super().__init__(args, obs_shape, action_dim)
+        del self.target_encoder, self.log_alpha, self.players["alpha"], self.optimizers["alpha"]
+        self.updates = args.learning_starts  # the random steps are not made up for
+
+    @staticmethod
+    def authors_settings(env_id: str) -> dict[str, Any]:
+        settings: dict[str, Any] = {"num_convs": 4, "batch_size": 256, "buffer_size": 500_000}
+        if not is_gym_id(env_id):
+            settings["action_repeat"] = 2
+        easy = "cartpole-(balance.*|swingup)|ball_in_cup-.*|finger-spin|hopper-stand|pendulum-.*|walker-(stand|walk)"
+        if re.fullmatch(easy, env_id):
+            settings["noise_steps"] = 100_000
+        if env_id.startswith("walker-"):
+            settings |= {"n_step": 1, "batch_size": 512}
+        if env_id.startswith("humanoid-"):
+            settings |= {"noise_steps": 2_000_000, "learning_rate": 8e-5, "feature_dim": 100}
+        return settings
+
+    def schedule(self, step: int) -> None:
+        self.agent.actor.log_std.fill_(math.log(1 - 0.9 * min(1, step / self.args.noise_steps)))
+
+    def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
+        encoder, actor, stack = self.agent.encoder, self.agent.actor, self.args.frame_stack
+        with torch.no_grad():
+            next_features = encoder(self.pixels(batch.frames[:, -stack:].flatten(1, 2)))
+            next_action, _ = actor(next_features).sample(clip=0.3)
+            next_q = self.target_critic(self.target_critic.project(next_features), next_action).amin(0)
+            target = batch.reward + self.args.gamma * (1 - batch.terminated) * next_q
+        features = encoder(self.pixels(batch.frames[:, :stack].flatten(1, 2)))
+        code = self.critic.project(features)
+        q = self.critic(code, batch.action)
+        action, _ = actor(features).sample(clip=0.3)
+        losses = {"critic": critic_loss(q, target), "actor": -self.critic(code, action).amin(0).mean()}
+        return losses, {"qf_loss": losses["critic"], "qf_values": q.mean(), "actor_loss": losses["actor"]}
+
+    def update(self, replay: "Replay") -> Losses:
+        """The critic, the actor and the target all move once in --policy-frequency steps."""
+        args, logs = self.args, {}
+        self.schedule(self.updates)
+        if self.updates % args.policy_frequency == 0:
+            self.train()
+            logs = self.minimize(self.losses, n_step_batch(replay, args.batch_size, args.n_step, args.gamma), True)
+            follow(self.target_critic.project, self.critic.project, args.encoder_tau)
+            follow(self.target_critic.heads, self.critic.heads, args.tau)
+        self.updates += 1
+        return logs
+
+
+ALGORITHMS["drqv2"] = DrQv2
+
+
 # ---------------------------------------- The chosen baseline ----------------------------------------
 
 
@@ -1390,6 +1525,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
 STOCK = PRESETS["sar"] | {"action_repeat": 4, "episode_length": 1000, "eval_suites": ("clean", "moderate", "hard")}
 STOCK |= {"preset": "sar", "exp_name": "sac", "aux_learning_rate": 1e-3, "eval_episodes": 10}
+STOCK |= {"learning_rate": 1e-3, "learning_starts": 1000, "batch_size": 128, "encoder_tau": 0.05}
+STOCK |= {"n_step": 3, "noise_steps": 500_000}
 
 
 def task_defaults(env_id: str) -> dict[str, Any]:
@@ -1407,13 +1544,16 @@ def make_args(**given: Any) -> Args:
     defaults = PRESETS[preset] | {"preset": preset, "exp_name": algo} | ALGORITHMS[algo].defaults
     if preset == "ear":
         defaults |= {"eval_suites": ("clean", "color_hard", "video_easy"), "eval_episodes": 100}
-    if algo == "vai" and "preset" not in given:  # VAI's own replay and encoder, which has the size in Table 1 of EAR
-        defaults |= {"buffer_size": 250_000} | ({} if env_id.startswith("finger-") else {"num_convs": 4})
-    args = with_defaults(given, defaults | task_defaults(env_id))
+    defaults |= task_defaults(env_id)
+    if "preset" not in given:
+        defaults |= ALGORITHMS[algo].authors_settings(env_id)
+    args = with_defaults(given, defaults)
     check_args(args)
     sizes = "num_target_augs", "num_online_augs", "keypoint_updates", "mask_updates", "vai_batch_size", "num_keypoints"
     unsigned = "aux_learning_rate", "adapt_batch_size", "vai_frames", "mask_threshold"
-    check_ranges(args, positive=(*sizes, "mask_filters"), fractions=("aux_tau",), unsigned=unsigned)
+    check_ranges(
+        args, positive=(*sizes, "mask_filters", "n_step", "noise_steps"), fractions=("aux_tau",), unsigned=unsigned
+    )
     if args.aux_batch_size < 2:
         raise RunError("--aux-batch-size must be at least 2, for batch normalisation.")
     if algo == "sada" and not 0 < len(args.strong_augs) <= args.batch_size:
@@ -1650,9 +1790,12 @@ class Control(gym.Env):
     """A DeepMind Control task that repeats each action and then renders once. Subclasses restyle it."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.size, (self.domain, task) = args, frame_size(args), args.env_id.split("-")
+        self.args, self.size = args, frame_size(args)
+        self.domain, task = args.env_id.split("-")
         self.task = control_suite().load(self.domain, task, task_kwargs={"time_limit": math.inf})
-        self.physics, self.model, spec = self.task.physics, self.task.physics.model, self.task.action_spec()
+        self.physics = self.task.physics
+        self.furnish()
+        self.model, spec = self.physics.model, self.task.action_spec()
         self.action_space = gym.spaces.Box(spec.minimum, spec.maximum, spec.shape, np.float64)
         self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, 3), np.uint8)
         self.metadata = {"suite": {"definition": "the task as it is"}, "control_task": args.env_id}
@@ -1672,7 +1815,8 @@ class Control(gym.Env):
         if seed is not None:  # the physics has a stream of its own, which no distraction touches
             self.task.task.random.seed(seed)
             self.episode = 0
-        self.episode, self.time = (options or {}).get("episode", getattr(self, "episode", 0)) + 1, 0
+        self.episode = (options or {}).get("episode", getattr(self, "episode", 0)) + 1
+        self.time = 0
         self.task.reset()
         self.restyle()
         self.last = self.frame()
@@ -1690,6 +1834,9 @@ class Control(gym.Env):
 
     def render(self) -> Any:
         return self.last.copy() if self.render_mode else None
+
+    def furnish(self) -> None:
+        """Adds to the scene, before it is first drawn."""
 
     def restyle(self) -> None:
         """Chooses the look of a new episode."""
@@ -1780,7 +1927,7 @@ def describe(env: gym.Env) -> dict[str, Any]:
 # ---------------------------------------- Videos ----------------------------------------
 
 
-DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places")
+DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places", "colors")
 IMAGE_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 VIDEO_TYPES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".gif")
 
@@ -1861,7 +2008,7 @@ def check_whole(path: Path, size: int, modified: float) -> None:
 
 def read_frames(path: Path, size: int, limit: int = 1) -> list[np.ndarray]:
     """An image, or the first frames of a video, as squares in RGB."""
-    check_whole(path, (stat := path.stat()).st_size, stat.st_mtime)
+    check_whole(path, path.stat().st_size, path.stat().st_mtime)
     if path.suffix.lower() in IMAGE_TYPES:
         decoded: Iterator[Any] = iter([cv2.imread(str(path))])
     else:
@@ -1887,18 +2034,21 @@ class Videos:
 
     def __init__(self, data_dir: str, name: str, count: int, official: Sequence[str] = ()) -> None:
         self.clips: list[list[Path]] = []
+        self.count = count
+        self.about: dict[str, Any] = {"data": f"{count} stand-in videos", "stand_in": True}
         if folder := data_folder(data_dir, name):
             folder = next(folder.glob("JPEGImages/480p"), folder)  # DAVIS keeps its masks beside its frames
             clips = find_clips(folder)
             chosen = [clips[folder / clip] for clip in official if folder / clip in clips]
             self.clips = (chosen or list(clips.values()))[:count]
+            self.count, checksum = len(self.clips), 0
             for clip in self.clips:  # a bad file stops the run now, not when it ends
-                read_frames(clip[0], size=8)
+                checksum = zlib.crc32(read_frames(clip[0], size=8)[0].tobytes(), checksum)
                 for path in clip:
-                    check_whole(path, (stat := path.stat()).st_size, stat.st_mtime)
-        self.count = len(self.clips) or count
-        source = f"{self.count} videos from {folder.resolve()}" if folder else f"{count} stand-in videos"
-        self.about = {"data": source, "stand_in": folder is None}
+                    check_whole(path, path.stat().st_size, path.stat().st_mtime)
+                    checksum = zlib.crc32(b"%d" % path.stat().st_size, checksum)
+            source = f"{self.count} videos from {folder.resolve()}"
+            self.about = {"data": source, "stand_in": False, "checksum": checksum}
 
     def load(self, index: int, size: int) -> Sequence[np.ndarray]:
         """The frames of one video, cut off at 500 MB."""
@@ -2008,24 +2158,43 @@ class Painted(Control):
 class Recolored(Painted):
     """The Generalization Benchmark's colours (Hansen and Wang, 2021), new in each episode.
 
-    The benchmark picks one of 100 stored draws. These are draws from the same distribution: fresh ones,
-    or one of a fixed set of `choices`.
+    It picks one of the benchmark's 100 entries if colors/ has them for `suite`. Otherwise it draws from their
+    distribution: afresh, or one of a fixed set of `choices`.
     """
 
     STOCK = ((0.1, 0.2, 0.3), (0.7, 0.5, 0.3), (0.4, 0.6, 0.8))  # floor, body, sky
 
-    def __init__(self, args: Args, std: float, choices: int = 0) -> None:
+    def __init__(self, args: Args, std: float, choices: int = 0, suite: str = "") -> None:
+        folder = data_folder(args.data_dir, "colors") if suite else None
+        self.entries = read_colors(folder / f"{suite}.csv") if folder else []
         super().__init__(args)
         self.std, self.choices = std, choices
         source = f"a fixed set of {choices} draws" if choices else "drawn afresh, not the benchmark's 100 entries"
         self.metadata["suite"] = {"definition": f"floor, body and sky colours of standard deviation {std}, {source}"}
+        if folder:
+            data = {"data": f"100 colours from {folder.resolve()}", "checksum": zlib.crc32(np.array(self.entries))}
+            self.metadata["suite"] = {"definition": f"floor, body and sky colours of the benchmark's {suite}", **data}
 
-    def restyle(self) -> None:
+    def choose(self) -> Sequence[np.ndarray]:
+        """The colours of the floor's two kinds of square, of the body and of the sky."""
+        if self.entries:
+            return self.entries[self.np_random.integers(100)]
         rng = np.random.default_rng(self.np_random.integers(self.choices)) if self.choices else self.np_random
         floor, body, sky = rng.normal(self.STOCK, self.std).clip(0, 1)
+        return floor, floor + 0.1, body, sky
+
+    def restyle(self) -> None:
+        dark, light, body, sky = self.choose()
         self.physics.named.model.mat_rgba["self", :3] = body
-        self.paint("grid", rgb1=floor, rgb2=floor + 0.1)
+        self.paint("grid", rgb1=dark, rgb2=light)
         self.paint("skybox", rgb1=sky)
+
+
+def read_colors(path: Path) -> list[Any]:
+    try:
+        return list(np.asarray_chkfinite(np.loadtxt(path, delimiter=",", encoding="utf-8-sig")).reshape(100, 4, 3))
+    except (OSError, ValueError) as error:
+        raise RunError(f"{path} must hold 100 rows of 12 numbers. Delete its folder, and download colors.") from error
 
 
 class GreenScreen(Painted):
@@ -2037,10 +2206,8 @@ class GreenScreen(Painted):
         self.videos = Videos(args.data_dir, suite, 100 if hard else 10)
         for name in ("skybox", "grid") if hard else ("skybox",):
             self.paint(name, rgb1=green, rgb2=green, markrgb=green)
-        self.metadata["suite"] = {
-            "definition": "video in place of the sky" + " and the floor" * hard,
-            **self.videos.about,
-        }
+        definition = "video in place of the sky and the floor" if hard else "video in place of the sky"
+        self.metadata["suite"] = {"definition": definition, **self.videos.about}
 
     def restyle(self) -> None:
         self.video = itertools.cycle(self.videos.load(self.episode % self.videos.count, self.size))
@@ -2052,43 +2219,106 @@ class GreenScreen(Painted):
         return np.where(green[..., None], next(self.video), frame)
 
 
-# ---------------------------------------- Geometric suites ----------------------------------------
+# ---------------------------------------- The second benchmark's suites ----------------------------------------
 
 
-class Turned(Control):
-    """The second Generalization Benchmark (Almuzairee et al., 2024): one of 100 turns of the camera in each episode.
+class Cycling(Control):
+    """The second Generalization Benchmark (Almuzairee et al., 2024) goes through 100 looks, one in each episode."""
 
-    `rotate` rolls it. `shift` aims it at the edge of a rectangle, which moves the body towards the frame's border.
-    """
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        if seed is not None and not options:  # with no episode named, as in training, the seed picks the place
+            options = {"episode": seed % 100}
+        return super().reset(seed=seed, options=options)
+
+    def look(self) -> int:
+        return np.random.default_rng(self.args.seed).permutation(100)[self.episode % 100]
+
+
+class Turned(Cycling):
+    """`rotate` rolls the camera. `shift` aims it at the edge of a rectangle, which moves the body to a border."""
 
     # The rectangle's corners, in degrees about the camera's vertical axis and then about its horizontal one.
     LIMITS = {"walker": (10, -10, 10), "cheetah": (10, -10, 10), "cartpole": (8, -10, 10)}
     LIMITS |= {"finger": (6, -6, 12), "ball_in_cup": (6, -6, 12)}
 
     def __init__(self, args: Args, suite: str) -> None:
-        self.turns, domain = np.zeros((100, 3)), args.env_id.split("-")[0]  # about the camera's x, y and z
-        if suite.startswith("rotate"):
-            limit = 90 if suite == "rotate_easy" else 180
-            self.turns[:, 2] = np.linspace(-limit, limit, 100, endpoint=False)
-            definition = f"the camera rolled by up to {limit} degrees"
-        elif domain in self.LIMITS:
-            side, low, high = np.divide(self.LIMITS[domain], 1.5 if suite == "shift_easy" else 1)
+        self.turns = np.zeros((100, 3))  # about the camera's x, y and z
+        easy, moves = suite.endswith("easy"), []
+        if "shift" in suite:
+            side, low, high = np.divide(for_domain(self.LIMITS, args, suite), 1.5 if easy else 1)
             for axis, corners in enumerate([(low, low, high, high), (-side, side, side, -side)]):
                 self.turns[:, axis] = np.interp(np.arange(100) / 25, range(4), corners, period=4)
-            definition = f"the camera aimed {side:.3g} degrees to a side, or {-low:.3g} down or {high:.3g} up"
-        else:
-            raise RunError(f"the benchmark defines {suite} only for {', '.join(self.LIMITS)}, not for {domain}.")
+            moves.append(f"aimed {side:.3g} degrees to a side, or {-low:.3g} down or {high:.3g} up")
+        if "rotate" in suite:
+            limit = 90 if easy else 180
+            self.turns[:, 2] = np.linspace(-limit, limit, 100, endpoint=False)
+            moves.append(f"rolled by up to {limit} degrees")
         super().__init__(args)
-        self.metadata["suite"] = {"definition": definition}
+        self.metadata["suite"] = {"definition": f"the camera {', and '.join(moves)}"}
 
     def restyle(self) -> None:
-        x, y, z = (cv2.Rodrigues(axis)[0] for axis in np.diag(np.radians(self.np_random.choice(self.turns))))
-        self.turn = z @ y @ x
+        x, y, z = (cv2.Rodrigues(axis)[0] for axis in np.diag(np.radians(self.turns[self.look()])))
+        self.turn = y @ x @ z
 
     def frame(self) -> np.ndarray:
         axes = self.physics.data.cam_xmat[self.camera_id].reshape(3, 3)
         axes[:] = axes @ self.turn  # each step of the physics puts the camera back
         return super().frame()
+
+
+class Screened(Cycling, Recolored):
+    """New colours, and a video on a screen that stands behind the body. The floor stays in front of it."""
+
+    # Half the screen's side, its y and z, and its tilt in degrees.
+    SCREENS = {"walker": (1.86, 1.96, -0.7, -30), "cheetah": (1.86, 1.6, -0.7, 0), "cartpole": (1.86, 0.5, 1, 0)}
+    SCREENS |= {"finger": (0.66, 0.5, 0.05, -27), "ball_in_cup": (0.66, 0.5, 0.05, -27)}
+    FOLLOWING = {"walker": (0, -1.07), "cheetah": (-0.05, 0.15)}  # its x and z, from the body's centre of mass
+
+    def __init__(self, args: Args, suite: str) -> None:
+        level = suite.removeprefix("color_video_")
+        self.place = for_domain(self.SCREENS, args, suite)
+        self.videos = Videos(args.data_dir, f"video_{level}", 100 if level == "hard" else 10)
+        super().__init__(args, std=0.2 if level == "hard" else 0.1, suite=f"color_{level}")
+        definition = f"a video on a screen, and {self.metadata['suite']['definition']}"
+        self.metadata["suite"] = {"definition": definition, **self.videos.about}
+        self.screen = self.texture("screen")
+        self.model.tex_height[self.screen] = self.model.tex_width[self.screen]  # one picture on all six faces
+
+    def furnish(self) -> None:
+        xml, assets = importlib.import_module(f"dm_control.suite.{self.domain}").get_model_and_assets()
+        half, y, z, tilt = self.place
+        screen = f"""<asset>
+            <texture name="screen" type="cube" builtin="flat" width="256" height="256"/>
+            <material name="screen" texture="screen" specular="0" shininess="0"/>
+        </asset><worldbody>
+            <site name="screen" type="box" size="{half} 0.1 {half}" pos="0 {y} {z}" euler="{tilt} 0 0"
+                material="screen"/>
+        </worldbody></mujoco>"""
+        joints = self.physics.model.nq
+        self.physics.reload_from_xml_string(xml.replace(b"</mujoco>", screen.encode()), assets)
+        if self.physics.model.nq != joints:
+            raise RunError(f"the color_video suites need the usual body of {self.domain}, and this task has another.")
+
+    def choose(self) -> Sequence[np.ndarray]:
+        return self.entries[self.look()] if self.entries else super().choose()
+
+    def restyle(self) -> None:
+        super().restyle()
+        self.video = itertools.cycle(self.videos.load(self.episode % self.videos.count, 256))
+
+    def frame(self) -> np.ndarray:
+        if self.domain in self.FOLLOWING:
+            data = self.physics.data
+            data.site("screen").xpos[::2] = data.body("torso").subtree_com[::2] + self.FOLLOWING[self.domain]
+        self.upload(self.screen, next(self.video))
+        return super().frame()
+
+
+def for_domain(table: dict[str, Any], args: Args, suite: str) -> Any:
+    domain = args.env_id.split("-")[0]
+    if domain not in table:
+        raise RunError(f"the benchmark defines {suite} only for {', '.join(table)}, not for {domain}.")
+    return table[domain]
 
 
 # ---------------------------------------- This script's suites ----------------------------------------
@@ -2108,13 +2338,18 @@ def make_control(args: Args, suite: str) -> Control:
         case "clean", None:
             return Control(args)
         case "color_easy" | "color_hard", None:
-            return Recolored(args, std=0.1 if suite == "color_easy" else 0.2)
+            return Recolored(args, std=0.1 if suite == "color_easy" else 0.2, suite=suite)
         case "color_fixed", None:
             return Recolored(args, std=0.1, choices=100)
         case "video_easy" | "video_hard", None:
             return GreenScreen(args, suite)
-        case "rotate_easy" | "rotate_hard" | "shift_easy" | "shift_hard", None:
+        case (
+            "rotate_easy" | "rotate_hard" | "shift_easy" | "shift_hard" | "rotate_shift_easy" | "rotate_shift_hard",
+            None,
+        ):
             return Turned(args, suite)
+        case "color_video_easy" | "color_video_hard", None:
+            return Screened(args, suite)
         case "distracting", float(intensity):
             return Distracting(args, intensity, sar_videos(intensity))
         case "distracting_static", float(intensity):
@@ -2124,9 +2359,9 @@ def make_control(args: Args, suite: str) -> Control:
         case "dmcgb_distracting", float(intensity):
             return Distracting(args, intensity, dmcgb_videos(intensity), period=2)
     raise RunError(
-        f"unknown suite {suite!r}. Use clean, moderate, hard, color_easy, color_hard, color_fixed, video_easy,"
-        " video_hard, rotate_easy, rotate_hard, shift_easy, shift_hard, a Gymnasium id, or distracting,"
-        " distracting_static, dmcgb_distracting, camera, color or background with an intensity, as in distracting:0.2."
+        f"unknown suite {suite!r}. Use clean, moderate, hard, color_fixed or a Gymnasium id; color, video, color_video,"
+        " rotate, shift or rotate_shift with _easy or _hard, as in color_hard; or distracting, distracting_static,"
+        " dmcgb_distracting, camera, color or background with an intensity, as in distracting:0.2."
     )
 
 

@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 700382209)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 990378620)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal[
@@ -182,7 +182,7 @@ class Args:
     fast_render: bool = False
     """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
-    """a folder with any of DAVIS/, video_easy/, video_hard/ and places/; a stand-in replaces the others"""
+    """a folder with any of DAVIS/, video_easy/, video_hard/, places/ and colors/; a stand-in replaces the others"""
     eval_suites: tuple[str, ...] = ("clean", "color_hard", "video_easy")
     """`clean`, `color_easy`, `color_hard`, `video_easy`, `video_hard` or Gymnasium ids"""
     eval_every: int = 25_000
@@ -1075,13 +1075,11 @@ class Places(nn.Module):
             images = np.stack([read_frames(path, size)[0] for path in paths[:: math.ceil(len(paths) / 10_000)]])
         else:
             images = np.concatenate([stand_in_video(1000 + i, size, length=2) for i in range(250)])  # no test video
-        self.images, self.checksum = (
-            torch.from_numpy(images).permute(0, 3, 1, 2).to(device),
-            zlib.crc32(images.tobytes()),
-        )
+        self.images = torch.from_numpy(images).permute(0, 3, 1, 2).to(device)
+        self.checksum = zlib.crc32(images.tobytes())
         source = f"images from {folder.resolve()}" if folder else "stand-in images"
-        say(f"Overlays: {len(images)} {source}" + " (STAND-IN DATA)" * (folder is None))
-        return {"data": f"{len(images)} {source}", "stand_in": folder is None}
+        say(f"Overlays: {len(images)} {source}" + ("" if folder else " (STAND-IN DATA)"))
+        return {"data": f"{len(images)} {source}", "stand_in": folder is None, "checksum": self.checksum}
 
     def get_extra_state(self) -> int:
         return self.checksum
@@ -1363,9 +1361,12 @@ class Control(gym.Env):
     """A DeepMind Control task that repeats each action and then renders once. Subclasses restyle it."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.size, (self.domain, task) = args, frame_size(args), args.env_id.split("-")
+        self.args, self.size = args, frame_size(args)
+        self.domain, task = args.env_id.split("-")
         self.task = control_suite().load(self.domain, task, task_kwargs={"time_limit": math.inf})
-        self.physics, self.model, spec = self.task.physics, self.task.physics.model, self.task.action_spec()
+        self.physics = self.task.physics
+        self.furnish()
+        self.model, spec = self.physics.model, self.task.action_spec()
         self.action_space = gym.spaces.Box(spec.minimum, spec.maximum, spec.shape, np.float64)
         self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, 3), np.uint8)
         self.metadata = {"suite": {"definition": "the task as it is"}, "control_task": args.env_id}
@@ -1385,7 +1386,8 @@ class Control(gym.Env):
         if seed is not None:  # the physics has a stream of its own, which no distraction touches
             self.task.task.random.seed(seed)
             self.episode = 0
-        self.episode, self.time = (options or {}).get("episode", getattr(self, "episode", 0)) + 1, 0
+        self.episode = (options or {}).get("episode", getattr(self, "episode", 0)) + 1
+        self.time = 0
         self.task.reset()
         self.restyle()
         self.last = self.frame()
@@ -1403,6 +1405,9 @@ class Control(gym.Env):
 
     def render(self) -> Any:
         return self.last.copy() if self.render_mode else None
+
+    def furnish(self) -> None:
+        """Adds to the scene, before it is first drawn."""
 
     def restyle(self) -> None:
         """Chooses the look of a new episode."""
@@ -1493,7 +1498,7 @@ def describe(env: gym.Env) -> dict[str, Any]:
 # ---------------------------------------- Videos ----------------------------------------
 
 
-DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places")
+DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places", "colors")
 IMAGE_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 VIDEO_TYPES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".gif")
 
@@ -1574,7 +1579,7 @@ def check_whole(path: Path, size: int, modified: float) -> None:
 
 def read_frames(path: Path, size: int, limit: int = 1) -> list[np.ndarray]:
     """An image, or the first frames of a video, as squares in RGB."""
-    check_whole(path, (stat := path.stat()).st_size, stat.st_mtime)
+    check_whole(path, path.stat().st_size, path.stat().st_mtime)
     if path.suffix.lower() in IMAGE_TYPES:
         decoded: Iterator[Any] = iter([cv2.imread(str(path))])
     else:
@@ -1600,18 +1605,21 @@ class Videos:
 
     def __init__(self, data_dir: str, name: str, count: int, official: Sequence[str] = ()) -> None:
         self.clips: list[list[Path]] = []
+        self.count = count
+        self.about: dict[str, Any] = {"data": f"{count} stand-in videos", "stand_in": True}
         if folder := data_folder(data_dir, name):
             folder = next(folder.glob("JPEGImages/480p"), folder)  # DAVIS keeps its masks beside its frames
             clips = find_clips(folder)
             chosen = [clips[folder / clip] for clip in official if folder / clip in clips]
             self.clips = (chosen or list(clips.values()))[:count]
+            self.count, checksum = len(self.clips), 0
             for clip in self.clips:  # a bad file stops the run now, not when it ends
-                read_frames(clip[0], size=8)
+                checksum = zlib.crc32(read_frames(clip[0], size=8)[0].tobytes(), checksum)
                 for path in clip:
-                    check_whole(path, (stat := path.stat()).st_size, stat.st_mtime)
-        self.count = len(self.clips) or count
-        source = f"{self.count} videos from {folder.resolve()}" if folder else f"{count} stand-in videos"
-        self.about = {"data": source, "stand_in": folder is None}
+                    check_whole(path, path.stat().st_size, path.stat().st_mtime)
+                    checksum = zlib.crc32(b"%d" % path.stat().st_size, checksum)
+            source = f"{self.count} videos from {folder.resolve()}"
+            self.about = {"data": source, "stand_in": False, "checksum": checksum}
 
     def load(self, index: int, size: int) -> Sequence[np.ndarray]:
         """The frames of one video, cut off at 500 MB."""
@@ -1642,24 +1650,43 @@ class Painted(Control):
 class Recolored(Painted):
     """The Generalization Benchmark's colours (Hansen and Wang, 2021), new in each episode.
 
-    The benchmark picks one of 100 stored draws. These are draws from the same distribution: fresh ones,
-    or one of a fixed set of `choices`.
+    It picks one of the benchmark's 100 entries if colors/ has them for `suite`. Otherwise it draws from their
+    distribution: afresh, or one of a fixed set of `choices`.
     """
 
     STOCK = ((0.1, 0.2, 0.3), (0.7, 0.5, 0.3), (0.4, 0.6, 0.8))  # floor, body, sky
 
-    def __init__(self, args: Args, std: float, choices: int = 0) -> None:
+    def __init__(self, args: Args, std: float, choices: int = 0, suite: str = "") -> None:
+        folder = data_folder(args.data_dir, "colors") if suite else None
+        self.entries = read_colors(folder / f"{suite}.csv") if folder else []
         super().__init__(args)
         self.std, self.choices = std, choices
         source = f"a fixed set of {choices} draws" if choices else "drawn afresh, not the benchmark's 100 entries"
         self.metadata["suite"] = {"definition": f"floor, body and sky colours of standard deviation {std}, {source}"}
+        if folder:
+            data = {"data": f"100 colours from {folder.resolve()}", "checksum": zlib.crc32(np.array(self.entries))}
+            self.metadata["suite"] = {"definition": f"floor, body and sky colours of the benchmark's {suite}", **data}
 
-    def restyle(self) -> None:
+    def choose(self) -> Sequence[np.ndarray]:
+        """The colours of the floor's two kinds of square, of the body and of the sky."""
+        if self.entries:
+            return self.entries[self.np_random.integers(100)]
         rng = np.random.default_rng(self.np_random.integers(self.choices)) if self.choices else self.np_random
         floor, body, sky = rng.normal(self.STOCK, self.std).clip(0, 1)
+        return floor, floor + 0.1, body, sky
+
+    def restyle(self) -> None:
+        dark, light, body, sky = self.choose()
         self.physics.named.model.mat_rgba["self", :3] = body
-        self.paint("grid", rgb1=floor, rgb2=floor + 0.1)
+        self.paint("grid", rgb1=dark, rgb2=light)
         self.paint("skybox", rgb1=sky)
+
+
+def read_colors(path: Path) -> list[Any]:
+    try:
+        return list(np.asarray_chkfinite(np.loadtxt(path, delimiter=",", encoding="utf-8-sig")).reshape(100, 4, 3))
+    except (OSError, ValueError) as error:
+        raise RunError(f"{path} must hold 100 rows of 12 numbers. Delete its folder, and download colors.") from error
 
 
 class GreenScreen(Painted):
@@ -1671,10 +1698,8 @@ class GreenScreen(Painted):
         self.videos = Videos(args.data_dir, suite, 100 if hard else 10)
         for name in ("skybox", "grid") if hard else ("skybox",):
             self.paint(name, rgb1=green, rgb2=green, markrgb=green)
-        self.metadata["suite"] = {
-            "definition": "video in place of the sky" + " and the floor" * hard,
-            **self.videos.about,
-        }
+        definition = "video in place of the sky and the floor" if hard else "video in place of the sky"
+        self.metadata["suite"] = {"definition": definition, **self.videos.about}
 
     def restyle(self) -> None:
         self.video = itertools.cycle(self.videos.load(self.episode % self.videos.count, self.size))
@@ -1698,7 +1723,7 @@ def make_control(args: Args, suite: str) -> Control:
         case "clean":
             return Control(args)
         case "color_easy" | "color_hard":
-            return Recolored(args, std=0.1 if suite == "color_easy" else 0.2)
+            return Recolored(args, std=0.1 if suite == "color_easy" else 0.2, suite=suite)
         case "video_easy" | "video_hard":
             return GreenScreen(args, suite)
     raise RunError(

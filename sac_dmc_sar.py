@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_sar"
-RELEASES = (4112253124, 252149711)  # checksums that tell our code from an edited copy
+RELEASES = (4112253124, 2264777235)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 
@@ -159,7 +159,7 @@ class Args:
     fast_render: bool = False
     """render without shadows and reflections, which changes the picture"""
     data_dir: str = ""
-    """a folder with any of DAVIS/, video_easy/, video_hard/ and places/; a stand-in replaces the others"""
+    """a folder with any of DAVIS/, video_easy/, video_hard/, places/ and colors/; a stand-in replaces the others"""
     eval_suites: tuple[str, ...] = ("clean", "moderate", "hard")
     """`clean`, `moderate`, `hard`, `distracting:0.2` at any intensity, or Gymnasium ids"""
     eval_every: int = 25_000
@@ -1084,9 +1084,12 @@ class Control(gym.Env):
     """A DeepMind Control task that repeats each action and then renders once. Subclasses restyle it."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.size, (self.domain, task) = args, frame_size(args), args.env_id.split("-")
+        self.args, self.size = args, frame_size(args)
+        self.domain, task = args.env_id.split("-")
         self.task = control_suite().load(self.domain, task, task_kwargs={"time_limit": math.inf})
-        self.physics, self.model, spec = self.task.physics, self.task.physics.model, self.task.action_spec()
+        self.physics = self.task.physics
+        self.furnish()
+        self.model, spec = self.physics.model, self.task.action_spec()
         self.action_space = gym.spaces.Box(spec.minimum, spec.maximum, spec.shape, np.float64)
         self.observation_space = gym.spaces.Box(0, 255, (self.size, self.size, 3), np.uint8)
         self.metadata = {"suite": {"definition": "the task as it is"}, "control_task": args.env_id}
@@ -1106,7 +1109,8 @@ class Control(gym.Env):
         if seed is not None:  # the physics has a stream of its own, which no distraction touches
             self.task.task.random.seed(seed)
             self.episode = 0
-        self.episode, self.time = (options or {}).get("episode", getattr(self, "episode", 0)) + 1, 0
+        self.episode = (options or {}).get("episode", getattr(self, "episode", 0)) + 1
+        self.time = 0
         self.task.reset()
         self.restyle()
         self.last = self.frame()
@@ -1124,6 +1128,9 @@ class Control(gym.Env):
 
     def render(self) -> Any:
         return self.last.copy() if self.render_mode else None
+
+    def furnish(self) -> None:
+        """Adds to the scene, before it is first drawn."""
 
     def restyle(self) -> None:
         """Chooses the look of a new episode."""
@@ -1214,7 +1221,7 @@ def describe(env: gym.Env) -> dict[str, Any]:
 # ---------------------------------------- Videos ----------------------------------------
 
 
-DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places")
+DATA_FOLDERS = ("DAVIS", "video_easy", "video_hard", "places", "colors")
 IMAGE_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 VIDEO_TYPES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".gif")
 
@@ -1295,7 +1302,7 @@ def check_whole(path: Path, size: int, modified: float) -> None:
 
 def read_frames(path: Path, size: int, limit: int = 1) -> list[np.ndarray]:
     """An image, or the first frames of a video, as squares in RGB."""
-    check_whole(path, (stat := path.stat()).st_size, stat.st_mtime)
+    check_whole(path, path.stat().st_size, path.stat().st_mtime)
     if path.suffix.lower() in IMAGE_TYPES:
         decoded: Iterator[Any] = iter([cv2.imread(str(path))])
     else:
@@ -1321,18 +1328,21 @@ class Videos:
 
     def __init__(self, data_dir: str, name: str, count: int, official: Sequence[str] = ()) -> None:
         self.clips: list[list[Path]] = []
+        self.count = count
+        self.about: dict[str, Any] = {"data": f"{count} stand-in videos", "stand_in": True}
         if folder := data_folder(data_dir, name):
             folder = next(folder.glob("JPEGImages/480p"), folder)  # DAVIS keeps its masks beside its frames
             clips = find_clips(folder)
             chosen = [clips[folder / clip] for clip in official if folder / clip in clips]
             self.clips = (chosen or list(clips.values()))[:count]
+            self.count, checksum = len(self.clips), 0
             for clip in self.clips:  # a bad file stops the run now, not when it ends
-                read_frames(clip[0], size=8)
+                checksum = zlib.crc32(read_frames(clip[0], size=8)[0].tobytes(), checksum)
                 for path in clip:
-                    check_whole(path, (stat := path.stat()).st_size, stat.st_mtime)
-        self.count = len(self.clips) or count
-        source = f"{self.count} videos from {folder.resolve()}" if folder else f"{count} stand-in videos"
-        self.about = {"data": source, "stand_in": folder is None}
+                    check_whole(path, path.stat().st_size, path.stat().st_mtime)
+                    checksum = zlib.crc32(b"%d" % path.stat().st_size, checksum)
+            source = f"{self.count} videos from {folder.resolve()}"
+            self.about = {"data": source, "stand_in": False, "checksum": checksum}
 
     def load(self, index: int, size: int) -> Sequence[np.ndarray]:
         """The frames of one video, cut off at 500 MB."""

@@ -39,7 +39,7 @@ def sac_frames(
     """The agent sees its own small frames. One of our suites is then rendered again, large, from the same actions."""
     actions, ours = list[np.ndarray](), not script.is_gym_id(suite)
     with script.make_env(settings, suite) as env:
-        obs, done = env.reset(seed=seed)[0], False
+        obs, done = script.begin_episode(env, seed, 0), False
         while not done and len(actions) < max(settings.eval_max_steps, settings.episode_length):
             yield from [] if ours else [env.frames[-1].transpose(1, 2, 0)]
             actions.append(policy.act(obs[None])[0])
@@ -47,7 +47,7 @@ def sac_frames(
             done = terminated or truncated
     if ours:
         with script.make_env(dataclasses.replace(settings, image_size=height, augmentation="none"), suite) as env:
-            env.reset(seed=seed)
+            script.begin_episode(env, seed, 0)
             for action in actions:
                 yield env.frames[-1].transpose(1, 2, 0)
                 env.step(action)
