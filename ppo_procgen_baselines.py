@@ -68,7 +68,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "ppo_procgen_baselines"
-RELEASES = (2309767376, 1025416681)  # checksums that tell our code from an edited copy
+RELEASES = (2309767376, 657684654)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 
@@ -1614,9 +1614,9 @@ def write_video(path: Path, frames: list[np.ndarray]) -> None:
 def is_taken(folder: Path) -> bool:
     """Whether it holds anything, other than a run that failed before it had saved a step of Adam or a test."""
     with contextlib.suppress(RunError, OSError, KeyError, TypeError, IndexError):
-        state = load_tensors(folder / "checkpoint.pt")["state"]
-        moments = [part["state"] for name, part in state.items() if name.endswith("_optimizer")]
-        return not moments or any(moments) or any(folder.glob("*.json*"))
+        checkpoint = load_tensors(folder / "checkpoint.pt")
+        moments = [part["state"] for name, part in checkpoint["state"].items() if name.endswith("_optimizer")]
+        return not moments or any(moments) or len(checkpoint.get("code", ())) > 1 or any(folder.glob("*.json*"))
     return any(folder.glob("[!.]*"))
 
 

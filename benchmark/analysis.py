@@ -1,7 +1,6 @@
 """What the analyses share: trained agents, the frames that they meet, sheets of pictures and the command line."""
 
 import dataclasses
-import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from os.path import expanduser
@@ -16,10 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmark import evaluate, scripts
-from benchmark.plots import STYLE
-from benchmark.runs import DAMAGE
-from ppo_procgen_sar import GAMES, RunError, check_ranges, derive_seed, flag, make_envs
+from ppo_procgen_baselines import make_envs
+
+from . import evaluate, scripts
+from .common import GAMES, RunError, check_ranges, derive_seed, exit_on_error, flag
+from .plots import STYLE
+from .runs import DAMAGE
 
 Layer = Literal["block2", "block3", "embedding"]
 CELL, GAP, LINE = 200, 6, 24  # pixels: a picture's side, the space beside it, a line of text
@@ -36,8 +37,7 @@ class Trained(NamedTuple):
 
 def load_run(run_dir: Path, family: str, data_dir: Path | None = None) -> Trained:
     """The frozen agent of a run whose script's name starts with `family`."""
-    if not ((run_dir := scripts.run_folder(run_dir)) / "checkpoint.pt").is_file():
-        raise RunError(f"there is no checkpoint in {run_dir}. Give the folder of a run.")
+    run_dir = scripts.run_folder(run_dir)
     try:
         checkpoint = evaluate.open_checkpoint(run_dir)
         if not (script := checkpoint["script"]).startswith(family):
@@ -178,15 +178,12 @@ def prepare(args: Any) -> None:
 def run_tool(args_class: type, draw: Callable[[Any], Figure], argv: Sequence[str] | None) -> None:
     """Saves the figure of `draw` as --out."""
     args: Any = tyro.cli(args_class, args=argv)
-    try:
+    with exit_on_error(), matplotlib.style.context(STYLE):
         prepare(args)
         torch.manual_seed(getattr(args, "seed", 0))
-        with matplotlib.style.context(STYLE):
+        try:
             draw(args).savefig(args.out)
+        except ModuleNotFoundError as error:
+            cure = "Install the `dmc` extra for control tasks, or `drawerworld` for DrawerWorld."
+            raise RunError(f"{error}. {cure}") from error
         print(f"Wrote {args.out}")
-    except evaluate.run_errors() as error:
-        sys.exit(f"error: {error}")
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}. Install the `dmc` extra for control tasks, or `drawerworld` for DrawerWorld.")
-    except KeyboardInterrupt:
-        sys.exit(130)

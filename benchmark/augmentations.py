@@ -12,9 +12,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmark import gallery
-from benchmark.analysis import Cell, run_tool, sheet
 from ppo_procgen_baselines import AUGMENTATIONS, RunError
+
+from . import gallery
+from .analysis import Cell, run_tool, sheet
 
 Augmentations = dict[str, Callable[[Tensor], Tensor]]  # of (B, 3, H, W) frames in [0, 255]
 

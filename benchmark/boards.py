@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmark import stats
-from benchmark.runs import IDLE, RANDOM, Run
-from benchmark.tables import MISSING, Layout, Table, count, interval, marks, number
+from . import stats
+from .runs import IDLE, RANDOM, Run
+from .tables import MISSING, Layout, Table, count, interval, marks, number
 
 HARD = "all hard"
 
@@ -22,20 +22,20 @@ def floors(runs: Sequence[Run]) -> dict[tuple[str, str, str], dict[str, Any]]:
 def with_hard_means(scores: pd.DataFrame) -> pd.DataFrame:
     """Adds each run's mean over the suites whose names end in `hard`, if it has them all."""
     hard = scores[scores.suite.str.endswith("hard")]
-    about = {"short": "any", "stand_in": "any", "score": "mean", "row": "nunique"}
+    about = {"short": "any", "stand_in": "any", "other_code": "any", "score": "mean", "row": "nunique"}
     means = hard.groupby(["method", "task", "seed"], as_index=False).agg(about)
     return pd.concat([scores, means[means.row == hard.row.nunique()].assign(row=HARD)])
 
 
 def leaderboard(runs: Sequence[Run], scores: pd.DataFrame, layout: Layout, metric: str) -> Table:
-    idle = [(task, suite, test) for (name, task, suite), test in floors(runs).items() if name == IDLE]
+    idle = {(run.task, test["suite"], test["test"]): test for run in runs for test in run.idle_tests}
     scores = pd.concat(
         [scores]
         + [
-            scores[(scores.task == task) & (scores.suite == suite) & (scores.test == test["test"])]
+            scores[(scores.task == task) & (scores.suite == suite) & (scores.test == described)]
             .head(1)
-            .assign(method=IDLE, seed=0, score=test[metric], short=False, stand_in=False)
-            for task, suite, test in idle
+            .assign(method=IDLE, seed=0, score=test[metric], short=False, stand_in=False, other_code=False)
+            for (task, suite, described), test in idle.items()
         ]
     )
     tasks, scale, scores = scores.task.nunique(), scores.score.abs().max(), with_hard_means(scores)
@@ -51,7 +51,9 @@ def leaderboard(runs: Sequence[Run], scores: pd.DataFrame, layout: Layout, metri
         ranks[method] = method in (RANDOM, IDLE), -mean.value if mean else np.inf  # by the last column
         flops = [run.cost[key] for run in runs if run.method == method and (key := "flops_per_update") in run.cost]
         cost = f"{np.mean(flops) / 1e9:.2f}" if flops else MISSING
-        rows.append([method, "" if ranks[method][0] else str(own.seed.nunique()), *cells, cost])
+        label = method if mean or ranks[method][0] else f"{method} (not ranked)"
+        ranks[label] = ranks[method]
+        rows.append([label, "" if ranks[method][0] else str(own.seed.nunique()), *cells, cost])
     notes = [
         f"Mean {metric} over the tasks and seeds, ranked by the last score. Brackets: 95% intervals from a bootstrap of"
         " the seeds within each task. They need two seeds, and are too narrow with few.",
@@ -64,11 +66,12 @@ def leaderboard(runs: Sequence[Run], scores: pd.DataFrame, layout: Layout, metri
 
 def run_list(runs: Sequence[Run], layout: Layout) -> Table:
     """A run has learned if it beats each floor by three standard errors of their difference."""
-    rows, numbers, known = [], [], floors(runs)
+    rows, numbers = [], []
+    alike = {run.conditions: floors([each for each in runs if each.conditions == run.conditions]) for run in runs}
     shown = {(task, suite) for task, _, suite in layout.rows}
     for run in sorted(runs, key=lambda run: (list(layout.methods).index(run.method), run.task, run.seed)):
         for test in (test for test in run.tests if (run.task, test["suite"]) in shown):
-            absent = {"return": np.nan, "error": np.nan}
+            known, absent = alike[run.conditions], {"return": np.nan, "error": np.nan}
             tests = [test, *(known.get((name, run.task, test["suite"]), absent) for name in (RANDOM, IDLE))]
             means, errors = (np.array([each[key] for each in tests]) for key in ("return", "error"))
             margins = means[0] - means[1:] - 3 * np.hypot(errors[0], errors[1:])
@@ -78,7 +81,7 @@ def run_list(runs: Sequence[Run], layout: Layout) -> Table:
                 MISSING if np.isnan(mean) else number(mean, scale) + f" ± {number(error, scale)}" * bool(error >= 0)
                 for mean, error in zip(means, errors, strict=True)
             ]
-            cells[0] += "‡" * (test["stand_in"] or run.trained_on_stand_in)
+            cells[0] += "‡" * (test["stand_in"] or run.trained_on_stand_in) + "§" * test["other_code"]
             rows.append([run.method, run.task, test["suite"], count(pd.Series([run.steps])), *cells, verdict])
             numbers.append([run.method, run.task, test["suite"], run.seed, run.steps, *means, *errors, verdict])
     header = ["Run", "Task", "Suite", "Steps", "Return", "Random policy", "Doing nothing", "Above both"]

@@ -1,7 +1,8 @@
 """Tells whether this machine trains correctly, and how fast.
 
-    python -m benchmark.check                  # all 21 algorithms, on the path that a run would take here
+    python -m benchmark.check                  # every algorithm, on the path that a run would take here
     python -m benchmark.check --only sar_ppo ear --compile
+    python -m benchmark.check --script my_sar.py --compile --flags="--my-coef 0.5"
 
 Each algorithm's losses, gradients and steps are compared with plain float32 on the CPU. Its script then
 trains, tests, saves and resumes, and a few rounds of training are timed. The status is 1 if any of that fails.
@@ -10,6 +11,7 @@ trains, tests, saves and resumes, and a few rounds of training are timed. The st
 import contextlib
 import importlib.util
 import multiprocessing
+import shlex
 import sys
 import tempfile
 import textwrap
@@ -18,6 +20,7 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -28,8 +31,11 @@ from torch.utils._pytree import tree_flatten
 
 import ppo_procgen_sar
 import sac_dmc_sar
-from benchmark.reference import Errors, compare
-from benchmark.trial import ALGORITHMS, Trial, is_ppo, quiet, require_known, synchronize, without_simulator
+
+from . import scripts
+from .common import RunError, exit_on_error
+from .reference import Errors, compare
+from .trial import ALGORITHMS, Trial, algorithms_of, is_ppo, quiet, require_known, synchronize, without_simulator
 
 TOLERANCES = {torch.float32: Errors(0.002, 0.02, 0.01), torch.bfloat16: Errors(0.1, 0.5, 0.01)}
 COLUMNS = "{:<11}{:>9}{:>11}{:>9}{:>9}{:>10}  {}"
@@ -51,6 +57,19 @@ class Args:
     """SAC's batch, and a sixteenth of PPO's minibatch; by default the papers' 128 on CUDA, and 8 on a CPU"""
     workers: int = 0
     """algorithms at once; by default 1 or, when compiling, one for every two cores and 6 GB, up to 8"""
+    script: Path | None = None
+    """an edited copy of a script, to check in place of ours"""
+    flags: str = ""
+    """more flags for each script"""
+
+
+def algorithms(args: Args) -> dict[str, tuple[ModuleType, list[str]]]:
+    if not args.script:
+        return ALGORITHMS
+    path = args.script.expanduser()
+    if not (path.is_file() and scripts.family_of(path)):
+        raise RunError(f"{path} is not a copy of one of the five scripts.")
+    return algorithms_of(scripts.load_script(path))
 
 
 @dataclass
@@ -70,7 +89,7 @@ class Row:
 
 def flags_for(name: str, args: Args, updates: int) -> list[str]:
     """The algorithm's own network, with short episodes and little data."""
-    (script, flags), batch = ALGORITHMS[name], args.batch_size
+    (script, flags), batch = algorithms(args)[name], args.batch_size
     envs = min(64, batch)
     sizes = f"--num-envs {envs} --num-steps {16 * batch // envs} --num-minibatches 1 --update-epochs 1"
     sizes += " --eval-suites test"
@@ -80,7 +99,7 @@ def flags_for(name: str, args: Args, updates: int) -> list[str]:
         own = {"vai": f"{stages} --vai-batch-size {max(2, batch // 8)}", "soda": f"--aux-batch-size {2 * batch}"}
         sizes += (own | {"pad": f"--adapt-batch-size {max(1, batch // 4)}"}).get(name, "")
     switches = [f"--{'no-' * (not getattr(args, switch))}{switch}" for switch in ("cuda", "amp", "compile")]
-    return [*flags, *sizes.split(), *switches, "--eval-episodes", "2"]
+    return [*flags, *sizes.split(), *switches, "--eval-episodes", "2", *shlex.split(args.flags)]
 
 
 def train_and_resume(script: Any, flags: list[str], steps: int, more_steps: int) -> None:
@@ -122,7 +141,7 @@ def steps_per_second(trial: Trial, warm_up: int) -> float:
 
 
 def check_one(name: str, args: Args, simulator: bool) -> Row:
-    script, row = ALGORITHMS[name][0], Row(name)
+    script, row = algorithms(args)[name][0], Row(name)
     # A compiled update is eager at first. CUDA then warms each graph up, records it, and only then replays it.
     updates = (4 if args.cuda else 2) if args.compile else 1
     flags = flags_for(name, args, updates)
@@ -135,7 +154,8 @@ def check_one(name: str, args: Args, simulator: bool) -> Row:
         with trial() as each:
             row.errors = compare(each, updates + 1 if is_ppo(script) else (4 if name == "vai" else 2) * updates)
         for part, error, most in zip(Errors._fields, row.errors, TOLERANCES[each.learner.dtype], strict=True):
-            row.failures += [f"the {part} are off by more than {most}"] * (error > most)
+            if error > most:
+                row.failures.append(f"the {part} are off by more than {most}")
 
     def resume() -> None:
         stride = 16 * args.batch_size if is_ppo(script) else 2
@@ -187,21 +207,19 @@ def open_simulator(script: ModuleType) -> tuple[bool, str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
-    require_known(args.only, list(ALGORITHMS))
     if args.workers < 0 or args.batch_size not in (0, 2, 4, 8, 16, 32, 64, 128):
         sys.exit("error: --batch-size must be a power of two from 2 to 128, and --workers not negative.")
-    try:
+    with exit_on_error():
+        require_known(args.only, list(algorithms(args)))
         machine = ppo_procgen_sar.make_args(cuda=args.cuda, amp=args.amp, compile=args.compile)
         ppo_procgen_sar.prepare_machine(machine)
-    except ppo_procgen_sar.RunError as error:
-        sys.exit(f"error: {error}")
     device, dtype = ppo_procgen_sar.device_and_dtype(machine)
     args.cuda = device.type == "cuda"
     args.batch_size = args.batch_size or (128 if args.cuda else 8)
     room = min(ppo_procgen_sar.memory_of(each) for each in (device, torch.device("cpu"))) // 6_000_000_000
     args.workers = args.workers or (max(1, min(8, torch.get_num_threads() // 2, room)) if args.compile else 1)
-    names = list(dict.fromkeys(args.only or ALGORITHMS))
-    families = {is_ppo(ALGORITHMS[name][0]) for name in names}
+    names = list(dict.fromkeys(args.only or algorithms(args)))
+    families = {is_ppo(algorithms(args)[name][0]) for name in names}
     simulators = {ppo: open_simulator(ppo_procgen_sar if ppo else sac_dmc_sar) for ppo in families}
 
     where = torch.cuda.get_device_name() if args.cuda else f"{torch.get_num_threads()} threads of the CPU"
@@ -214,7 +232,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     failed = sum(line.startswith("FAILED") for _, line in simulators.values())
     with ThreadPoolExecutor(args.workers) as pool:
         apply, check = (pool.map, check_apart) if args.cuda or args.workers > 1 else (map, check_one)
-        for row in apply(lambda name: check(name, args, simulators[is_ppo(ALGORITHMS[name][0])][0]), names):
+        for row in apply(lambda name: check(name, args, simulators[is_ppo(algorithms(args)[name][0])][0]), names):
             print(row, flush=True)
             failed += bool(row.failures)
     if failed:

@@ -3,6 +3,8 @@
 python -m benchmark.download davis video_easy video_hard --data-dir data
 """
 
+import io
+import pickletools
 import shutil
 import sys
 import tarfile
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
+import numpy as np
 import requests
 import tyro
 from tqdm import tqdm
@@ -26,7 +29,7 @@ TEXTURES = (
     "/src/env/drawerworld/metaworld/envs/assets_v1/textures"
 )
 # Bytes that a file of each kind has near its start. A proxy's error page has none of them.
-SIGNATURES = {".zip": b"PK", ".tar": b"ustar", ".mp4": b"ftyp", ".png": b"PNG"}
+SIGNATURES = {".zip": b"PK", ".tar": b"ustar", ".mp4": b"ftyp", ".png": b"PNG", ".pt": b"grid_rgb1"}
 
 
 class DataSet(NamedTuple):
@@ -39,6 +42,7 @@ SETS = {
     "places": DataSet("places", ["http://data.csail.mit.edu/places/places365/places365standard_easyformat.tar"]),
     "video_easy": DataSet("video_easy", [f"{VIDEOS}/video_easy/video{i}.mp4" for i in range(10)]),
     "video_hard": DataSet("video_hard", [f"{VIDEOS}/video_hard/video{i}.mp4" for i in range(100)]),
+    "colors": DataSet("colors", [f"{VIDEOS}/color_{level}.pt" for level in ("easy", "hard")]),
     "drawerworld": DataSet(
         "drawerworld", [f"{TEXTURES}/{name}.png" for name in ("blanket", "fabric", "metal", "marble", "wood")]
     ),
@@ -49,7 +53,9 @@ SETS = {
 class Args:
     """Download the official data sets. A download that was cut off continues when it is run again."""
 
-    sets: tyro.conf.Positional[tuple[Literal["davis", "places", "video_easy", "video_hard", "drawerworld"], ...]]
+    sets: tyro.conf.Positional[
+        tuple[Literal["davis", "places", "video_easy", "video_hard", "colors", "drawerworld"], ...]
+    ]
     """the sets to fetch; davis is about 1 GB, and places about 24 GB and as much again while it unpacks"""
     data_dir: Path = Path("data")
     """the folder to give the scripts as --data-dir"""
@@ -80,6 +86,30 @@ def fetch(url: str, path: Path) -> None:
     partial.replace(path)
 
 
+def read_colors(path: Path) -> np.ndarray:
+    """The benchmark's 100 entries, as rows of floor, floor, body and sky. Its pickle is read as text, and never run."""
+    file, strings = io.BytesIO(path.read_bytes()), []
+    for _ in range(4):  # torch's old format has three small pickles before the content
+        strings = [value for opcode, value, _ in pickletools.genops(file) if opcode.name == "BINUNICODE"]
+    keys = [text for text in strings if "_rgb" in text]  # the first entry spells them out, and the others repeat them
+    colors = np.frombuffer("".join(text for text in strings if len(text) == 24).encode("latin1"), "<f8")
+    order = [keys.index(key) for key in ("grid_rgb1", "grid_rgb2", "self_rgb", "skybox_rgb")]
+    return colors.reshape(100, 4, 3)[:, order].reshape(100, 12)
+
+
+def unpack_tar(path: Path, folder: Path) -> None:
+    """Its plain files, and only into `folder`. Python has a filter for that from 3.11.4 on, which Debian 12 lacks."""
+    with tarfile.open(path) as archive:
+        for member in archive:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder.resolve()):
+                raise tarfile.TarError(f"{member.name} lies outside its folder")
+            if member.isfile() and (source := archive.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+
+
 def install(data_set: DataSet, data_dir: Path, mirror: str | None) -> None:
     """The set's folder appears only once it is whole, so no script ever reads a part of it."""
     staging = data_dir / f".{data_set.folder}.partial"
@@ -87,16 +117,18 @@ def install(data_set: DataSet, data_dir: Path, mirror: str | None) -> None:
     content.mkdir(parents=True, exist_ok=True)
     for url in data_set.urls:
         name = url.rsplit("/", 1)[1]
-        archive = name.endswith((".zip", ".tar"))
+        archive = name.endswith((".zip", ".tar", ".pt"))
         path = (staging if archive else content) / name
         if not path.exists():
             fetch(mirror.rstrip("/") + urlsplit(url).path if mirror else url, path)
         try:
             if name.endswith(".zip"):  # it has the set's folder at its top
                 shutil.unpack_archive(path, staging)
-            elif archive:
-                shutil.unpack_archive(path, content, filter="data")
-        except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile) as error:
+            elif name.endswith(".tar"):
+                unpack_tar(path, content)
+            elif name.endswith(".pt"):
+                np.savetxt(content / f"{path.stem}.csv", read_colors(path), delimiter=",")
+        except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, ValueError) as error:
             shutil.rmtree(staging)
             raise OSError(f"{name} is damaged ({error})") from error
     content.replace(data_dir / data_set.folder)

@@ -6,15 +6,13 @@ Each test is added to the run's evaluations.jsonl and, once the run has finished
 """
 
 import dataclasses
-import fcntl
 import importlib
 import json
 import os
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,12 +22,22 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from benchmark import scripts, video
-from benchmark.runs import DAMAGE, final_records
-from benchmark.scripts import SCRIPTS as SCRIPTS
-from benchmark.scripts import open_checkpoint as open_checkpoint
-from benchmark.scripts import run_errors as run_errors
-from ppo_procgen_sar import GAMES, RunError, add_record, checksum_of, derive_seed, log_record, write_atomically
+from . import scripts, video
+from .common import (
+    GAMES,
+    RunError,
+    add_record,
+    checksum_of,
+    derive_seed,
+    exit_on_error,
+    locked,
+    log_record,
+    write_results,
+)
+from .runs import DAMAGE, final_records
+from .scripts import SCRIPTS as SCRIPTS
+from .scripts import open_checkpoint as open_checkpoint
+from .scripts import run_errors as run_errors
 
 Record = dict[str, Any]
 
@@ -112,12 +120,14 @@ def data_on_offer(args: Args) -> list[str]:
 def lacking(args: Args, records: Sequence[Record]) -> list[str]:
     """The suites for which none of `records` will do."""
     offer = data_on_offer(args)
+    has_colors = "colors" in map(str.lower, offer)
     done = {
         record["suite"]
         for record in records
         if len(record["returns"]) >= args.episodes
         and np.isfinite(record["returns"]).all()
         and not (record["stand_in"] and set(offer) - set(record.get("data_on_offer", [])))
+        and not ("drawn afresh" in record["definition"] and record["suite"].startswith("color_") and has_colors)
     }
     return [suite for suite in dict.fromkeys(args.suites) if args.force or suite not in done]
 
@@ -183,21 +193,23 @@ class FlopCounter(TorchDispatchMode):
         return result
 
 
+def blank_replay(script: ModuleType, settings: Any, spaces: Sequence[Any]) -> Any:
+    replay = script.Replay(dataclasses.replace(settings, buffer_size=1000), spaces, torch.device("cpu"))
+    obs = np.zeros(spaces[0], np.uint8)
+    replay.add(obs, np.zeros(spaces[1]), 0, obs, terminated=False, first=True)
+    return replay
+
+
 def flops_per_update(script: ModuleType, learner: Any, spaces: Sequence[Any]) -> float:
     """The operations in convolutions and matrix products, averaged over one cycle of the actor."""
-    (channels, *size), stack, cycle = spaces[0], learner.args.frame_stack, learner.args.policy_frequency
-
-    def sample(count: int) -> Any:
-        frames = torch.zeros((count, stack + 1, channels // stack, *size), dtype=torch.uint8)
-        return script.Batch(frames, torch.zeros(count, spaces[1]), *torch.zeros(2, count))
-
+    cycle, replay = learner.args.policy_frequency, blank_replay(script, learner.args, spaces)
     learner.updates = 0  # after any stages that come before SAC's
     for module in learner.modules():
         if type(module).__name__ == "Places":  # its images may not be on this machine
             module.images = torch.zeros((1, 3, 1, 1), dtype=torch.uint8)
     with FlopCounter() as counter:
         for _ in range(cycle):
-            learner.update(SimpleNamespace(sample=sample))
+            learner.update(replay)
     return counter.total / cycle
 
 
@@ -243,18 +255,24 @@ def evaluate_run(args: Args, checkpoint: Record) -> None:
 
     script = scripts.script_of(checkpoint, args.run_dir)
     agent = script.load_agent(args.run_dir, "cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    filmed = args.suites * args.capture_video
+    if other := scripts.other_code(script, checkpoint):
+        print("warning: these scores are marked as another code's, and replace none of the run's own without --force.")
+    filmed = args.suites if args.capture_video else ()
     needed = dict.fromkeys([*suites, *floors, *idle, *filmed, *args.suites[:cost]])
     testers = {suite: tester_for(suite, script, checkpoint, args) for suite in needed}
 
     def play(player: Any, suite: str, episodes: int = args.episodes) -> Record:
         tester, settings = testers[suite]
         record = tester.evaluate(player, settings, suite, episodes, derive_seed(checkpoint["seed"], suite, step))
-        return record | {"data_on_offer": data_on_offer(args)} if record["stand_in"] else record
+        if record["stand_in"]:
+            record["data_on_offer"] = data_on_offer(args)
+        if other and player is agent:
+            record["other_code"] = other
+        return record
 
     def save(who: str, record: Record) -> None:
         if results:
-            write_atomically(args.run_dir / "results.json", json.dumps(results).encode() + b"\n")
+            write_results(args.run_dir, results)
         label = record["suite"] + " (stand-in)" * record["stand_in"]
         print(f"{who}, {label}: return {np.mean(record['returns']):.2f} over {args.episodes} episodes", flush=True)
 
@@ -289,25 +307,16 @@ def evaluate_run(args: Args, checkpoint: Record) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
-    try:
+    with exit_on_error():
         if args.episodes < 1 or not args.suites:
             raise RunError("give at least one of --suites, and at least 1 as --episodes.")
         if not 16 <= args.video_size <= 2160:
             raise RunError("--video-size must be from 16 to 2160.")
         if args.data_dir and not args.data_dir.is_dir():
             raise RunError(f"--data-dir {args.data_dir} is not a folder.")
-        if not (args.run_dir / "checkpoint.pt").is_file():
-            raise RunError(f"there is no checkpoint in {args.run_dir}. Give the folder of a run as --run-dir.")
-        with (args.run_dir / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RunError(f"another process is using {args.run_dir}. Stop it, or wait for it.") from None
+        open_checkpoint(args.run_dir)  # a folder that is no run gets no lock
+        with locked(args.run_dir):
             evaluate_run(args, open_checkpoint(args.run_dir))
-    except run_errors() as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 python -m benchmark.export --run-dir runs/my-run --out agents/mine --program
 """
 
+import copy
 import io
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +16,8 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-from benchmark import evaluate, scripts
-from ppo_procgen_sar import FORMAT, RunError, checksum_of, save_tensors, write_atomically
+from . import evaluate, scripts
+from .common import FORMAT, RunError, checksum_of, exit_on_error, save_tensors, write_atomically, write_results
 
 
 @dataclass
@@ -62,22 +64,27 @@ def as_program(agent: Any, obs_shape: Sequence[int]) -> memoryview:
 
 def export(args: Args) -> None:
     run_dir, out = scripts.run_folder(args.run_dir), args.out.expanduser()
-    if not (run_dir / "checkpoint.pt").is_file():
-        raise RunError(f"there is no checkpoint in {run_dir}. Give the folder of a run as --run-dir.")
+    scripts.open_checkpoint(run_dir)
     if out.exists() and any(out.iterdir()):
         raise RunError(f"{out} is taken. Choose another --out.")
-    script = scripts.script_of(scripts.open_checkpoint(run_dir), run_dir)
-    checkpoint, agent = script.read_checkpoint(run_dir), script.load_agent(run_dir)
+    with tempfile.TemporaryDirectory() as folder:  # a run that is training replaces its checkpoint at any time
+        Path(folder, "checkpoint.pt").write_bytes((run_dir / "checkpoint.pt").read_bytes())
+        script = scripts.script_of(scripts.open_checkpoint(Path(folder)), run_dir)
+        checkpoint, agent = script.read_checkpoint(folder), script.load_agent(folder)
     results = evaluate.read_results(run_dir)
     kept = {key: checkpoint[key] for key in ("script", "algo", "env_id", "seed", "global_step", "args", "spaces")}
-    if script in scripts.COPIES:
-        kept |= {"source": str(script.SOURCE), "source_checksum": checkpoint["source_checksum"]}
+    kept["code"] = scripts.code_of(checkpoint)
+    if script in scripts.COPIES or kept["code"][-1] != "stock":
+        source = script.SOURCE if script in scripts.COPIES else checkpoint.get("source", script.SOURCE.name)
+        kept |= {"source": str(source), "source_checksum": checkpoint.get("source_checksum", 0)}
     kept |= {"format": FORMAT, "weights": checksum_of(agent), "state": {"agent": agent.state_dict()}}
-    program = as_program(script.load_agent(run_dir), checkpoint["spaces"][0]) if args.program else None
+    if args.program and scripts.other_code(script, checkpoint):
+        raise RunError(f"a program must come from the code that trained {run_dir}. Put that in the current folder.")
+    program = as_program(copy.deepcopy(agent), checkpoint["spaces"][0]) if args.program else None
     out.mkdir(parents=True, exist_ok=True)
     save_tensors(out / "checkpoint.pt", kept)
     if results and evaluate.describes(results, checkpoint):
-        write_atomically(out / "results.json", (run_dir / "results.json").read_bytes())
+        write_results(out, results)
     if program:
         write_atomically(out / "policy.pt2", program)
     for path in sorted(out.iterdir()):
@@ -85,10 +92,8 @@ def export(args: Args) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
+    with exit_on_error():
         export(tyro.cli(Args, args=argv))
-    except scripts.run_errors() as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 from torch import Tensor
 
-from benchmark.analysis import Cell, Trained, load_run, run_tool, sheet
-from benchmark.runs import short_names
 from sac_dmc_baselines import RunError, derive_seed, describe, is_gym_id, make_env
+
+from .analysis import Cell, Trained, load_run, run_tool, sheet
+from .runs import short_names
 
 PARTS = {"base": "whole feature", "eaf": "agnostic (EAF)", "esf": "specific (ESF)"}
 

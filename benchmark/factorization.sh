@@ -10,7 +10,7 @@ flags=("${small[@]}")
 
 method ear "${small_ear[@]}"
 method no_losses "${small_ear[@]}" "${no_losses[@]}"
-method dropout sac_dmc_ear.py --augmentation shift
+method dropout sac_dmc_ear.py --variant paper --augmentation shift
 method separation "${small_ear[@]}" --sep-coef 1
 method consistency "${small_ear[@]}" --consistency-coef 0.1
 method residual "${small_ear[@]}" --residual-block

@@ -10,9 +10,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import ppo_procgen_baselines as procgen
-from benchmark.analysis import Cell, play, run_tool, sheet
-from benchmark.evaluate import RandomAgent
-from benchmark.runs import spelling
+
+from .analysis import Cell, play, run_tool, sheet
+from .evaluate import RandomAgent
 
 CONTROL_SUITES = {
     "clean": "clean (training)",
@@ -46,18 +46,18 @@ class Args:
 
 
 def is_game(task: str) -> bool:
-    return spelling(task) in procgen.GAMES
+    return identity(task) in procgen.GAMES
 
 
 def default_suites(task: str) -> Sequence[str]:
     """The suite that a task trains on, then those that it is tested on."""
-    return ("train", "test") if is_game(task) else TEXTURES if spelling(task) in DRAWER_TASKS else list(CONTROL_SUITES)
+    return ("train", "test") if is_game(task) else TEXTURES if identity(task) in DRAWER_TASKS else list(CONTROL_SUITES)
 
 
 def game_cells(task: str, suite: str, count: int, seed: int) -> list[Cell]:
     """A frame of each of `count` random episodes, late enough for enemies to have come."""
     player = RandomAgent(procgen.ProcgenEnvs.num_actions, discrete=True, seed=seed)
-    episodes = play(player, procgen.make_args(env_id=spelling(task)), suite, count, steps=40, seed=seed)
+    episodes = play(player, procgen.make_args(env_id=identity(task)), suite, count, steps=40, seed=seed)
     return [Cell(episode.frames[-1]) for episode in episodes]
 
 
@@ -65,7 +65,7 @@ def control_cells(task: str, suite: str, count: int, seed: int, size: int, data_
     """The first frame of each of `count` episodes. One seed gives the same poses in every suite."""
     import sac_dmc_baselines as control  # here, so that Procgen alone needs no OpenCV
 
-    if drawer := DRAWER_TASKS.get(spelling(task)):
+    if drawer := DRAWER_TASKS.get(identity(task)):
         if suite.title() not in TEXTURES:
             raise control.RunError(f"unknown texture {suite!r} for {drawer}. Use {', '.join(TEXTURES)}.")
         task = suite = f"benchmark.drawerworld:{drawer}-{suite.title()}-v0"

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmark.analysis import Cell, activations, as_rgb, load_ppo_runs, play, ppo_suite, run_tool, sheet
+from .analysis import Cell, activations, as_rgb, load_ppo_runs, play, ppo_suite, run_tool, sheet
 
 
 @dataclass

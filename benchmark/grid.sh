@@ -32,10 +32,11 @@ usage: $0 [options] [-- flags for every training command]
   --seeds N          this many seeds instead
   --steps N          agent steps instead
   --episodes N       test episodes instead
-  --data-dir DIR     holds DAVIS/, video_easy/, video_hard/, places/ and drawerworld/
+  --data-dir DIR     holds DAVIS/, video_easy/, video_hard/, places/, colors/ and drawerworld/
   --runs-dir DIR     where runs are kept (runs/grids in the checkout)
   --out DIR          where the report goes (reports/$(basename "$0" .sh) in the checkout)
   --workers N        runs at once
+  --keep-replay      keep each finished run's replay/, so that it can be extended
   --slurm            submit a job array; --slurm-partition, --slurm-minutes and the other
                      --slurm-* options are listed by python -m benchmark.launch --help
 
@@ -85,7 +86,7 @@ while (($#)); do
         --data-dir:1) data_dir=$(absolute "${values[0]}") ;;
         --runs-dir:1) runs_dir=$(absolute "${values[0]}") ;;
         --out:1) out=$(absolute "${values[0]}") ;;
-        --slurm:0 | --slurm-*) launch_flags+=("$option" "${values[@]}") ;;
+        --slurm:0 | --slurm-* | --keep-replay:0) launch_flags+=("$option" "${values[@]}") ;;
         *) fail "cannot read '$option${values[*]:+ ${values[*]}}'. See --help; flags for the scripts go after --." ;;
     esac
 done
@@ -130,38 +131,38 @@ method() {
     if grep -q '^SCRIPT = .ppo_' "$script"; then method_is_ppo[$1]=true; else method_is_ppo[$1]=false; fi
 }
 
-# What the usual spellings of a task have in common.
-spelling() {
-    if [[ $1 == *[:-]*-v[0-9]* && ${1,,} != *procgen* && ${1,,} != dm*[-_/:]* ]]; then
-        echo "${1//[\/:]/_}" # a Gymnasium id
-    else
-        sed -E 's/^(dm_control|dmc)[-_/:]|procgen|-v0$|[^a-z0-9]//g' <<<"${1,,}"
-    fi
+# spellings NAME...: for each name, a line with what the usual spellings of that task have in common.
+spellings() {
+    "$(command -v "$python" || echo python3)" -I -S "$checkout/benchmark/names.py" "$@"
 }
 
 # The tasks, once each, spelled as the grid spells them if it has them.
 distinct_tasks() {
-    local task known
+    local i keys all=("${tasks[@]}" "$@") own=${#tasks[@]}
     local -A names=() seen=()
-    for known in "${tasks[@]}"; do names[_$(spelling "$known")]=$known; done
+    mapfile -t keys < <(spellings "${all[@]}")
+    ((${#keys[@]} == ${#all[@]})) || fail "cannot run $python. Activate the project's environment, or set PYTHON."
     tasks=()
-    for task; do
-        known=_$(spelling "$task")
-        [[ -n ${seen[$known]} ]] || tasks+=("${names[$known]:-$task}")
-        seen[$known]=1
+    for i in "${!all[@]}"; do
+        if ((i < own)); then
+            names[_${keys[i]}]=${all[i]}
+        elif [[ -z ${seen[_${keys[i]}]} ]]; then
+            tasks+=("${names[_${keys[i]}]:-${all[i]}}") seen[_${keys[i]}]=1
+        fi
     done
 }
 
 # The start of the names of a task's run folders. Runs under another spelling of it keep theirs.
 folder_name() {
-    local dir name=${1//[\/:]/_} key
-    local -A seen=()
-    key=$(spelling "$1")
+    local dir i keys name=${1//[\/:]/_} found=()
     for dir in "$runs_dir/$name"__*/ "$runs_dir"/*__*/; do
         [[ -d $dir ]] || continue
-        dir=${dir%/} dir=${dir##*/} dir=${dir%%__*}
-        [[ -n ${seen[_$dir]} || ($dir != "$name" && $(spelling "$dir") != "$key") ]] || { echo "$dir" && return; }
-        seen[_$dir]=1
+        dir=${dir%/} dir=${dir##*/}
+        found+=("${dir%%__*}")
+    done
+    ((${#found[@]} == 0)) || mapfile -t keys < <(spellings "$1" "${found[@]}")
+    for i in "${!found[@]}"; do
+        [[ ${found[i]} != "$name" && ${keys[i + 1]} != "${keys[0]}" ]] || { echo "${found[i]}" && return; }
     done
     echo "$name"
 }

@@ -6,6 +6,7 @@ It reads one command a line: a training script, a copy of one, or benchmark.eval
 same --run-dir form one job and run in order. What is finished is skipped, and what is not is resumed.
 """
 
+import dataclasses
 import functools
 import json
 import os
@@ -28,9 +29,10 @@ import submitit
 import torch
 import tyro
 
-from benchmark import egl, evaluate, scripts
-from benchmark.evaluate import RunError, run_errors
-from benchmark.runs import INCIDENTAL, format_1_defaults
+from . import egl, evaluate, needs, scripts
+from .common import RunError, exit_on_error, run_errors
+from .formats import format_1_defaults, former_defaults
+from .runs import INCIDENTAL
 
 SOME_FAILED = 3  # the exit status when the launcher did its work but a run did not
 
@@ -55,6 +57,8 @@ class Args:
     """memory for each job"""
     slurm_options: tuple[str, ...] = ()
     """more sbatch options, like account=lab qos=low"""
+    keep_replay: bool = False
+    """keep each finished run's replay/, which a longer run needs to go on"""
 
 
 @dataclass
@@ -66,6 +70,7 @@ class Job:
     process: subprocess.Popen[bytes] | None = None
     stopped: bool = False
     status: int = 0  # of the last command that ran
+    keep_replay: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         """For Slurm, whose nodes cannot import the Args of a copy by its name."""
@@ -96,8 +101,9 @@ class Job:
         with self.log.open("a") as log:
             for command in self.remaining():
                 print("$ python", shlex.join(command), file=log, flush=True)
+                here = ["-m", evaluate.__name__, *command[2:]] if command[0] == "-m" else command  # or installed
                 self.process = subprocess.Popen(
-                    [sys.executable, *command], stdout=log, stderr=log, env=os.environ | environment
+                    [sys.executable, *here], stdout=log, stderr=log, env=os.environ | environment
                 )
                 if self.stopped:  # `stop` came before there was a process
                     self.process.terminate()
@@ -106,7 +112,7 @@ class Job:
                     print(f"\nkilled by signal {-self.status}", file=log)
                 if self.status:
                     return
-                if command[0] != "-m" and (self.run_dir / "replay").exists():
+                if command[0] != "-m" and not self.keep_replay and (self.run_dir / "replay").exists():
                     shutil.rmtree(self.run_dir / "replay")
 
     def stop(self) -> None:
@@ -145,7 +151,9 @@ class SlurmJob:
         self.job.stop()
         if self.job.process:
             self.job.process.wait()
-        return submitit.helpers.DelayedSubmission(SlurmJob(Job(self.job.run_dir, self.job.commands)))
+        return submitit.helpers.DelayedSubmission(
+            SlurmJob(dataclasses.replace(self.job, process=None, stopped=False, status=0))
+        )
 
 
 def say(line: str) -> None:
@@ -155,16 +163,15 @@ def say(line: str) -> None:
 def check_same(stored: dict[str, Any], script: str, wanted: dict[str, Any], command: Sequence[str] = ()) -> None:
     """A folder's run may be extended, but never taken for a run with other settings.
 
-    One that began in format 1 goes on with the defaults of its time, unless the command names others.
+    One that began in an earlier release goes on with the defaults of its time, unless the command names others.
     """
-    had = stored["args"] | {"script": stored["script"]}
+    had = format_1_defaults(stored["script"], stored["args"]) | stored["args"] | {"script": stored["script"]}
     had["total_timesteps"] = max(had["total_timesteps"], wanted["total_timesteps"])
-    then = format_1_defaults(stored["script"], had)
-    then |= {"buffer_size": 500_000} if (then | had).get("revision") == 1 and stored["algo"] == "vai" else {}
+    former = former_defaults(stored["script"], stored["args"])
     typed = {word.partition("=")[0].lstrip("-").replace("-", "_") for word in command}
     for name, value in ({"script": script} | wanted).items():
-        found = (then | had).get(name, value)
-        outdated = name in ("reward_gamma", "revision", "buffer_size") and name not in typed and found == then.get(name)
+        found = had.get(name, value)
+        outdated = name in former and name not in typed and found == former[name]
         if name not in INCIDENTAL and not outdated and json.dumps(found) != json.dumps(value) and found != value:
             raise RunError(f"the run there has {name} {found}, not {value}. Choose another --runs-dir.")
 
@@ -264,6 +271,7 @@ def run_on_slurm(jobs: Sequence[Job], args: Args) -> None:
         time=args.slurm_minutes,
         gpus_per_node=args.slurm_gpus or None,
         cpus_per_task=args.slurm_cpus,
+        srun_args=[f"--cpus-per-task={args.slurm_cpus}"],  # from Slurm 22.05 on, srun may not inherit it
         mem=f"{args.slurm_mem_gb}G",
         array_parallelism=args.workers or 256,
         additional_parameters={"requeue": True} | {name: value or True for name, _, value in options},
@@ -294,11 +302,16 @@ def launch(lines: Iterable[str], args: Args) -> dict[Path, str]:
         raise RunError("there is no command on standard input. Run a grid, like benchmark/sar_table1.sh.")
     for job in jobs:
         try:
-            todo += [job] * any(job.remaining())
+            job.keep_replay = args.keep_replay
+            if any(job.remaining()):
+                todo.append(job)
         except run_errors() as error:
             failures[job.run_dir] = str(error)
     done = len(jobs) - len(todo) - len(failures)
     say(f"{len(jobs)} runs: {done} done, {len(todo)} to run, {len(failures)} unusable")
+    if lacking := sorted({name for job in todo for _, settings in job.commands for name in needs.lacking(settings)}):
+        say(f"Stand-ins will take the place of data that --data-dir lacks: {', '.join(lacking)}.")
+        say("To fetch it: python -m benchmark.download " + " ".join(name.lower() for name in lacking))
     if todo:
         (run_on_slurm if args.slurm else run_locally)(todo, args)
     return failures | {job.run_dir: failure for job in todo if (failure := job.failure())}
@@ -307,19 +320,18 @@ def launch(lines: Iterable[str], args: Args) -> dict[Path, str]:
 def main(argv: Sequence[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with exit_on_error():
         if min(args.slurm_minutes - 2, args.slurm_cpus, args.slurm_mem_gb, args.slurm_gpus + 1) < 1:
             raise RunError("a Slurm job needs at least 3 minutes, 1 core, 1 GB and 0 GPUs.")
         if args.workers is not None and args.workers < 1:
             raise RunError("--workers must be at least 1.")
-        if not args.slurm and args != Args(workers=args.workers):
+        if not args.slurm and args != Args(workers=args.workers, keep_replay=args.keep_replay):
             raise RunError("the --slurm-* options need --slurm.")
-        failures = launch(sys.stdin, args)
-    except run_errors() as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("Stopped. The same command goes on from the checkpoints.", file=sys.stderr)
-        sys.exit(130)
+        try:
+            failures = launch(sys.stdin, args)
+        except KeyboardInterrupt:
+            print("Stopped. The same command goes on from the checkpoints.", file=sys.stderr)
+            raise
     for run_dir, failure in failures.items():
         print(f"failed: {run_dir}: {failure}", file=sys.stderr)
     sys.exit(SOME_FAILED if failures else 0)

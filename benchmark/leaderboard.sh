@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# In neither paper: all thirteen control methods with EAR's network, ranked on the hard suites of three benchmarks.
+# In neither paper: thirteen control methods with EAR's network, ranked on the hard suites of three benchmarks.
 # It shares runs with head_to_head.sh, less its reacher, for which the shift suites are not defined.
 source "$(dirname "$0")/grid.sh"
 

@@ -11,8 +11,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from benchmark.runs import RANDOM
-from benchmark.tables import MARKS, marks
+from .runs import RANDOM
+from .tables import MARKS, marks
 
 SWEEP = re.compile(r"(.+):(\d*\.?\d+)")  # a suite with an intensity: ours, or a Gymnasium id
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}

@@ -4,7 +4,6 @@ python -m benchmark.ratio --run-dir runs/starpilot
 """
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +14,9 @@ import torch
 import tyro
 
 import ppo_procgen_sar as sar
-from benchmark import analysis, scripts
+
+from . import analysis, scripts
+from .common import exit_on_error
 
 TERMS = ("clipfrac", "approx_kl", "policy_loss")
 
@@ -50,14 +51,12 @@ def terms_before_a_step(run: analysis.Trained, args: Args, mix_styles: bool) -> 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
-    try:
+    with exit_on_error():
         sar.check_ranges(args, positive=("steps",), fractions=())  # type: ignore[arg-type]
         run = analysis.load_run(args.run_dir, "ppo_")
         for label, mix_styles in ("Without mixing", False), ("With mixing", True):
             terms = terms_before_a_step(run, args, mix_styles)
             print(f"{label}:", ", ".join(f"{term} {round(value, 4) + 0:.4f}" for term, value in terms.items()))
-    except scripts.run_errors() as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from tqdm import trange
 
-from benchmark.analysis import Cell, Layer, Trained, features, load_ppo_runs, play, ppo_suite, run_tool, sheet
-from ppo_procgen_sar import check_memory
+from .analysis import Cell, Layer, Trained, features, load_ppo_runs, play, ppo_suite, run_tool, sheet
+from .common import check_memory
 
 
 @dataclass

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmark import plain
-from benchmark.draws import Draws
-from benchmark.trial import Trial, is_ppo, quiet
+from . import plain
+from .draws import Draws
+from .trial import Trial, is_ppo, quiet
 
 UNSTEADY = ("clipfrac", "domain_accuracy")  # counts, which jump at a threshold
 

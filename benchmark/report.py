@@ -12,8 +12,9 @@ from typing import Literal
 import pandas as pd
 import tyro
 
-from benchmark import boards, plots, tables
-from benchmark.runs import (
+from . import boards, handouts, plots, tables
+from .common import exit_on_error
+from .runs import (
     RANDOM,
     WARM_UP,
     Run,
@@ -163,6 +164,8 @@ def report(args: Args) -> str:
     for table in made:
         table.notes += [*notes, *filter(None, [args.note])]
         tables.write_table(table, out)
+    handouts.write_seeds(runs, scores, out / "seeds.csv")
+    handouts.write_paper_table(scores, layout, args.metric, [*notes, *filter(None, [args.note])], out / "paper.tex")
     parts = [f"# {paper.get('title', 'Results')}\n", *map(tables.to_markdown, made)]
 
     figures = {}
@@ -187,10 +190,8 @@ def report(args: Args) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv)
     check(args)
-    try:
+    with exit_on_error():
         print(report(args))
-    except OSError as error:
-        sys.exit(f"error: {error}")
     print(f"The report is in {args.out.expanduser().absolute()}")
 
 

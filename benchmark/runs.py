@@ -5,13 +5,18 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from .common import SCRIPTS
+from .formats import FORMATS
+from .formats import format_1_defaults as format_1_defaults
+from .names import spelling as spelling
 
 RANDOM = "random policy"
 IDLE = "doing nothing"
@@ -20,10 +25,13 @@ WARM_UP = "@warm-up"
 INCIDENTAL = {
     *("exp_name", "run_dir", "resume", "checkpoint_seconds", "cuda", "compile", "torch_deterministic", "data_dir"),
     *("eval_suites", "eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
-    *("eval_envs", "eval_max_steps"),
+    *("eval_envs", "eval_max_steps", "keep_weights"),
 }
+# Flags that change the task, or the scale of its returns. Runs that differ in one of them never share a row.
+OF_THE_TASK = {"episode_length", "action_repeat", "min_reward", "fast_render", "distribution_mode", "num_levels"}
+OF_THE_TASK |= {"env_kwargs", "from_pixels", "obs_key"}
 # Flags that the papers tune for each task: a method stays one method when they differ between tasks.
-PER_TASK = {"env_id", "adv_coef", "gen_coef", "value_sim_coef", "action_repeat"}
+PER_TASK = {"env_id", "adv_coef", "gen_coef", "value_sim_coef", "action_repeat", "noise_steps"}
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
@@ -44,6 +52,9 @@ class Run:
     cost: dict[str, float]
     spoiled: tuple[str, ...] = ()  # the suites whose returns are not all finite
     idle_tests: Sequence[dict[str, Any]] = ()
+    training_checksum: int | None = None  # of the images that it trained with
+    conditions: str = ""  # the settings that tell its task from others of that name
+    data_names: dict[tuple[str, int | None], str] = field(default_factory=dict)  # see `name_data`
 
     @property
     def procgen(self) -> bool:
@@ -52,31 +63,38 @@ class Run:
 
 def short_names(env_id: str, suite: str) -> tuple[str, str]:
     """A task and a suite as tables show them. DrawerWorld's ids hold both."""
-    drawer = r"benchmark\.drawerworld:(\w+)-(\w+)-v0"
+    drawer = r"(?:benchmark|sar_ear)\.drawerworld:(\w+)-(\w+)-v0"
     task = re.sub(drawer, r"\1", env_id).removesuffix("-Grid")
     same_task = (match := re.fullmatch(drawer, suite)) and match[1] == task
     return task, match[2] if match and same_task else suite
-
-
-def spelling(task: str) -> str:
-    """What the usual spellings of a task have in common."""
-    return re.sub(r"^(dm_control|dmc)[-_/:]|procgen|v0$|[\W_]", "", task.lower())
 
 
 def summarize(record: dict[str, Any], env_id: str) -> dict[str, Any]:
     """One evaluation as means over its episodes. A return that is not finite makes theirs NaN."""
     returns, successes = record["returns"], record.get("successes")
     mean = fmean(returns) if np.isfinite(np.array(returns, float)).all() else np.nan
-    test = f"{record['definition']}; data: {record['data']}" if record["data"] else str(record["definition"])
+    about = {key: record.get(key) for key in ("data", "checksum", "cut_at")} | {"definition": str(record["definition"])}
     return {
+        **about,
         "suite": short_names(env_id, record["suite"])[1],
-        "test": test + f"; episodes cut at {record.get('cut_at')} steps" * ("cut_at" in record),
+        "test": describe(about, about["data"]),
         "stand_in": bool(record["stand_in"]),
+        "other_code": "other_code" in record,
         "episodes": len(record["returns"]),
         "return": mean,
         "error": stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 and np.isfinite(mean) else np.nan,
         "success": 100 * fmean(successes) if successes else np.nan,
     }
+
+
+def describe(test: dict[str, Any], data: Any, conditions: str = "") -> str:
+    """Scores share a row if they share this."""
+    parts = test["definition"], data and f"data: {data}", test["cut_at"] and f"episodes cut at {test['cut_at']} steps"
+    return "; ".join(filter(None, [*parts, conditions]))
+
+
+def describe_in_run(test: dict[str, Any], run: Run) -> str:
+    return describe(test, run.data_names.get((str(test["data"]), test["checksum"]), test["data"]), run.conditions)
 
 
 def final_records(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -86,34 +104,32 @@ def final_records(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"suite": suite, **results["data"]["eval"][suite], "returns": returns, "successes": successes}
 
 
-def format_1_defaults(script: str, args: dict[str, Any]) -> dict[str, Any]:
-    """The settings that came after format 1, as a run that does not store them had them."""
-    added: dict[str, Any] = {"from_pixels": False, "obs_key": "", "env_kwargs": "{}"}
-    if script.endswith("_baselines"):
-        added |= {"revision": 1 if args.get("algo") in ("darl", "soda", "vai") else 2}
-    if script.startswith("ppo_"):
-        added |= {"encoder": "impala", "encoder_width": 1}
-        return added | {"reward_gamma": args.get("gamma"), "image_size": 0, "frame_stack": 1}
-    if script == "sac_dmc_baselines":
-        added |= {"mask_filters": 32}
-        added |= {"strong_augs": ["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]}
+def settings_of(results: dict[str, Any]) -> dict[str, Any]:
+    """All that may tell one method from another, in the same terms whichever release stored it."""
+    script, args = results["script"], results["args"]
+    defaults = format_1_defaults(script, args)
+    settings = {key: defaults[key] for key in defaults if script in SCRIPTS or key in OF_THE_TASK} | args
+    settings |= {"script": script, "algo": results["algo"], "code": " + ".join(results.get("code", ["stock"]))}
+    settings["training_data"] = (results["data"]["training"] or {}).get("data")
+    settings["env_kwargs"] = json.dumps(json.loads(settings["env_kwargs"]), sort_keys=True)
     if script == "sac_dmc_ear":
-        added |= {"residual_block": False, "consistency_coef": 0.0}
-        added |= {"recipe": False, "strong_augs": [], "student_learning_rate": 5e-4}
-    return added | {"overlap": False, "min_reward": 0.0}
+        del settings["variant"]  # it only sets inverse_coef
+        settings["algo"] = "recipe" if settings["strong_augs"] else "ear"
+    if not re.search(r"-v\d|:", results["env_id"]) or "drawerworld" in results["env_id"]:
+        settings.pop("image_layout", None)  # our own frames are read in one way only
+    return settings
 
 
 def read_run(folder: Path) -> Run:
     results = json.loads((folder / "results.json").read_bytes())
-    if results["format"] not in (1, 2):
+    if results["format"] not in FORMATS:
         raise ValueError(f"it has format {results['format']}, and this release reads formats 1 and 2")
     args, env_id, training_data = results["args"], results["env_id"], results["data"]["training"] or {}
-    args = format_1_defaults(results["script"], args) | args
     if not 0 <= results["global_step"] < 2**63:
         raise ValueError(f"its global_step is {results['global_step']}")
     tests = [summarize(record, env_id) for record in final_records(results)]
     stand_in = bool(training_data.get("stand_in"))
-    settings = args | {"script": results["script"], "algo": results["algo"], "training_data": training_data.get("data")}
+    settings = settings_of(results)
     return Run(
         dir=folder,
         name=str(args["exp_name"]),
@@ -128,6 +144,7 @@ def read_run(folder: Path) -> Run:
         random_tests=[summarize(record, env_id) for record in results.get("random", {}).values()],
         idle_tests=[summarize(record, env_id) for record in results.get("idle", {}).values()],
         cost={key: float(value) for key, value in results.get("cost", {}).items()},
+        training_checksum=training_data.get("checksum"),
     )
 
 
@@ -156,14 +173,46 @@ def differing(runs: Sequence[Run]) -> set[str]:
     return {key for key in keys if len({run.settings.get(key) for run in runs}) > 1}
 
 
+def name_data(found: Iterable[tuple[str, int | None]]) -> dict[tuple[str, int | None], str]:
+    """One name for each content, from data as (description, checksum). Data without a checksum goes by its path."""
+    pairs = list(dict.fromkeys(found))
+    contents: dict[str, list[int]] = defaultdict(list)
+    for text, checksum in pairs:
+        if checksum is not None:
+            contents[text].append(checksum)
+    names: dict[int, str] = {}
+    for text, checksums in contents.items():
+        for checksum in checksums:
+            names.setdefault(checksum, f"{text} (checksum {checksum:08x})" if len(checksums) > 1 else text)
+    known = {(text, checksum): names[checksum] for text, checksum in pairs if checksum is not None}
+    return known | {(text, None): names[only[0]] for text, only in contents.items() if len(only) == 1}
+
+
+def reconcile(runs: Sequence[Run]) -> None:
+    """Describes the runs' tests and training data so that like is alike, and unlike is not."""
+    tests = [(run, test) for run in runs for test in (*run.tests, *run.random_tests, *run.idle_tests)]
+    trained_on = [(run.settings["training_data"], run.training_checksum) for run in runs]
+    names = name_data([*trained_on, *((str(test["data"]), test["checksum"]) for _, test in tests if test["data"])])
+    tasks = {run.task for run in runs}
+    keys = {task: differing([run for run in runs if run.task == task]) & OF_THE_TASK for task in tasks}
+    for run, data in zip(runs, trained_on, strict=True):
+        run.settings["training_data"], run.data_names = names.get(data, data[0]), names
+        run.conditions = ", ".join(f"{key}={run.settings.get(key)}" for key in sorted(keys[run.task]))
+    for run, test in tests:
+        test["test"] = describe_in_run(test, run)
+
+
 def separate(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
     """Gives runs of one name but different settings different `method`s, and skips repeats of a seed."""
+    reconcile(runs)
     by_name: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         by_name[run.name][run.task].append(run)
     for name, by_task in by_name.items():
         named = [run for group in by_task.values() for run in group]
-        per_task = PER_TASK | ({"num_convs"} if named[0].settings["algo"] == "vai" else set())
+        per_task = PER_TASK | {"vai": {"num_convs"}, "drqv2": {"n_step", "batch_size"}}.get(
+            named[0].settings["algo"], set()
+        )
         keys = (differing(named) - per_task).union(*map(differing, by_task.values()))
         if "script" in keys:  # two scripts have different flags, and naming them all would bury the difference
             scripts = {run.settings["script"] for run in named}
@@ -183,7 +232,8 @@ def read_history(run: Run, skipped: list[str]) -> list[dict[str, Any]]:
         for line in path.read_bytes().splitlines() if path.exists() else ():
             record = json.loads(line)
             step = int(record["step"])
-            history[record["suite"], step] = summarize(record, run.settings["env_id"]) | {"step": step}
+            test = summarize(record, run.settings["env_id"])
+            history[record["suite"], step] = test | {"step": step, "test": describe_in_run(test, run)}
     except DAMAGE as error:
         skipped.append(f"{path}: it is damaged ({type(error).__name__}: {error})")
         return []
@@ -206,22 +256,10 @@ def as_frame(tests: Iterable[tuple[Run, dict[str, Any]]], metric: str, full_step
         short = not random and run.steps < (full_steps or (100_000_000 if run.procgen else 500_000))
         stand_in = not random and (test["stand_in"] or run.trained_on_stand_in)
         easy = run.settings.get("distribution_mode") == "easy"
-        about = test["suite"], test["test"], test["episodes"], short, stand_in, easy
+        about = test["suite"], test["test"], test["episodes"], short, stand_in, easy, test["other_code"]
         rows.append((*identity[:2], run.task, run.seed, test.get("step", identity[2]), test[metric], *about))
-    columns = (
-        "name",
-        "method",
-        "task",
-        "seed",
-        "steps",
-        "score",
-        "suite",
-        "test",
-        "episodes",
-        "short",
-        "stand_in",
-        "easy",
-    )
+    columns = ["name", "method", "task", "seed", "steps", "score"]
+    columns += ["suite", "test", "episodes", "short", "stand_in", "easy", "other_code"]
     return pd.DataFrame(rows, columns=columns).dropna(subset="score")
 
 

@@ -10,11 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ppo_procgen_sar import FORMAT, RunError, load_tensors
+from .common import COPIES as COPIES
+from .common import FORMAT, RunError, load_tensors
+from .common import SCRIPTS as SCRIPTS
+from .common import run_errors as run_errors
+from .formats import FORMATS
 
 ROOT = Path(__file__).parent.parent
-SCRIPTS = ("ppo_procgen_sar", "ppo_procgen_baselines", "sac_dmc_sar", "sac_dmc_ear", "sac_dmc_baselines")
-COPIES: list[ModuleType] = []
 
 
 def run_folder(path: Path) -> Path:
@@ -24,8 +26,10 @@ def run_folder(path: Path) -> Path:
 
 def open_checkpoint(run_dir: Path) -> dict[str, Any]:
     """The checkpoint of whichever script wrote the run."""
-    checkpoint = load_tensors(path := run_dir / "checkpoint.pt")
-    if not isinstance(checkpoint, dict) or checkpoint.get("format") not in (1, FORMAT):
+    if not (path := run_dir / "checkpoint.pt").is_file():
+        raise RunError(f"there is no checkpoint in {run_dir}. Give the folder of a run.")
+    checkpoint = load_tensors(path)
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") not in FORMATS:
         raise RunError(f"{path} is not a checkpoint of format 1 or {FORMAT}. Open it with the release that wrote it.")
     if checkpoint["script"] not in SCRIPTS:
         raise RunError(f"{path} has SCRIPT = {checkpoint['script']!r}. A copy must keep the name that it came with.")
@@ -68,18 +72,34 @@ def script_of(checkpoint: dict[str, Any], run_dir: Path) -> ModuleType:
     Code inside the run's folder is never loaded: it would have come with the run, from whoever sent that.
     """
     source = Path(checkpoint.get("source", f"{checkpoint['script']}.py"))
-    places = [source] * source.is_absolute() + [Path(source.name)] * (source.stem not in SCRIPTS)
-    for path in places:
-        if family_of(path) and path.is_file() and not path.resolve().is_relative_to(run_dir.resolve()):
-            return load_script(path)
+    places = [source] if source.is_absolute() else []
+    if source.stem not in SCRIPTS or code_of(checkpoint)[-1] != "stock":
+        places.append(Path(source.name))
+    places = [path for path in places if path.is_file() and not path.resolve().is_relative_to(run_dir.resolve())]
+    others = []
+    for script in map(load_script, filter(family_of, places)):
+        if not other_code(script, checkpoint):
+            return script
+        others.append(script)
+    if others:
+        return others[0]
     if source.stem not in SCRIPTS:
         raise RunError(f"{run_dir} was trained by {source}, which is gone. Put that script in the current folder.")
     return importlib.import_module(source.stem)
 
 
-def run_errors() -> tuple[type[Exception], ...]:
-    """Each script that has been loaded has a RunError of its own."""
-    return OSError, *(script.RunError for script in [*filter(None, map(sys.modules.get, SCRIPTS)), *COPIES])
+def code_of(checkpoint: dict[str, Any]) -> list[str]:
+    return importlib.import_module(checkpoint["script"]).code_of(checkpoint)
+
+
+def other_code(script: ModuleType, checkpoint: dict[str, Any]) -> str:
+    """The name of the script's code, unless that is what trained the run. Any two of our releases count as one."""
+    stock = importlib.import_module(checkpoint["script"])
+    if hasattr(script, "code_name"):
+        name = script.code_name()
+    else:  # a copy of an earlier release
+        name = stock.code_name(getattr(script, "SOURCE_CHECKSUM", stock.RELEASES[0]))
+    return "" if name == code_of(checkpoint)[-1] else name
 
 
 def acting_part(agent: Any) -> Any:

@@ -6,7 +6,7 @@ small=(
     --batch-size 32 --learning-starts 300 --learning-rate 2e-3 --gamma 0.9 --tau 0.1 --encoder-tau 0.1
     --eval-every 2000 --eval-envs 1
 )
-small_ear=(sac_dmc_ear.py --dropout 0 --augmentation shift)
+small_ear=(sac_dmc_ear.py --variant paper --dropout 0 --augmentation shift)
 no_losses=(--sep-coef 0 --recon-coef 0 --ess-coef 0)
 # What the generalization grid adds, chosen in the same way.
 frozen=(--eval-every 0 --gamma 0.93 --init-alpha 0.5 --tau 0.2 --encoder-tau 0.2 --policy-frequency 1 --target-network-frequency 1)

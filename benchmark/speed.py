@@ -1,4 +1,4 @@
-"""Times whole training: every algorithm beside its baseline and a plain eager version, in interleaved rounds.
+"""Times whole training: every algorithm beside its baseline, a plain version and a short edition, in turns.
 
 python -m benchmark.speed procgen
 python -m benchmark.speed control --only sac sar "plain sar" "overlapped sac"
@@ -21,9 +21,10 @@ import tyro
 from tabulate import tabulate
 from tqdm import tqdm, trange
 
-from benchmark import plain
-from benchmark.scripts import run_errors
-from benchmark.trial import ALGORITHMS, Trial, is_ppo, require_known, synchronize
+from . import plain
+from .common import exit_on_error
+from .short import ShortTrial
+from .trial import ALGORITHMS, Trial, is_ppo, require_known, synchronize
 
 PHASES = ("acting", "stepping", "rendering", "updating", "testing")
 
@@ -50,7 +51,7 @@ class Args:
     """more flags for every script, as in --flags='--fast-render --hidden-dim 256'"""
 
 
-def make_trial(args: Args, name: str) -> Trial:
+def make_trial(args: Args, name: str) -> Any:
     kind, _, algo = name.rpartition(" ")
     script, flags = ALGORITHMS[{"procgen": "sar_ppo", "control": "sar_sac"}[args.family] if algo == "sar" else algo]
     if is_ppo(script):
@@ -58,8 +59,14 @@ def make_trial(args: Args, name: str) -> Trial:
         sizes = f"--num-steps {steps} --num-minibatches {args.minibatches}"
     else:
         sizes = f"--preset {args.preset} --batch-size {args.batch_size or 128} --buffer-size 1000"
-    sizes += " --no-amp" * (not args.amp) + {"plain": " --no-compile", "overlapped": " --overlap"}.get(kind, "")
+    sizes += " --no-amp" * (not args.amp) + {
+        "plain": " --no-compile",
+        "short": " --no-compile",
+        "overlapped": " --overlap",
+    }.get(kind, "")
     script.prepare_machine(settings := script.parse_args([*flags, *sizes.split(), *shlex.split(args.flags)]))
+    if kind == "short":
+        return ShortTrial(script, settings)
     trial = Trial(script, settings, plain.PlainSAR if kind == "plain" and is_ppo(script) else None)
     if not is_ppo(script):
         trial.learner.updates = 0  # past VAI's first two stages
@@ -109,8 +116,9 @@ def measure(args: Args, names: list[str]) -> None:
         trial = trials[name] = make_trial(args, name)
         for _ in range((8 if name == "ucb_drac" else 1) * 4 if trial.args.compile else 1):  # graphs record late
             trial.round(args.updates)
-        tests[name] = testing_seconds(trial)
-        trial.time_phases()
+        if isinstance(trial, Trial):
+            tests[name] = testing_seconds(trial)
+            trial.time_phases()
     rounds: list[dict[str, dict[str, Any]]] = []
     for _ in trange(args.rounds, desc="rounds", disable=None):
         rounds.append({})
@@ -126,31 +134,34 @@ def measure(args: Args, names: list[str]) -> None:
     for name, trial in trials.items():
         steps = trial.args.num_envs * trial.args.num_steps if args.family == "procgen" else args.updates
         spent = {phase: statistics.median(each[name][phase] for each in rounds) / steps for phase in rounds[0][name]}
-        spent |= {"testing": tests[name], "stepping": spent["stepping"] - spent.get("rendering", 0)}
-        whole = spent["whole"] + tests[name]
+        if name in tests:
+            spent |= {"testing": tests[name], "stepping": spent["stepping"] - spent.get("rendering", 0)}
+        whole = spent["whole"] + tests.get(name, 0)
         shares = [f"{spent[phase] / whole:.1%}" if phase in spent else None for phase in PHASES]
-        ratios = ratio(name, base, "whole"), ratio(name, base, "updating"), ratio(f"plain {name}", name, "whole")
+        ratios = [ratio(name, base, phase) for phase in ("whole", "updating")]
+        ratios += [ratio(f"{kind} {name}", name, "whole") for kind in ("plain", "short")]
         rows.append((name, 1 / whole, *shares, *ratios))
         trial.close()
     learner = trials[base].learner
     print(f"{learner.device}, {learner.dtype}, {torch.get_num_threads()} threads, median of {args.rounds} rounds.")
     print("The ratios leave testing out. Procgen renders as it steps. With overlap, shares add up to more than 1.\n")
-    headers = "", "steps/s", *PHASES, f"time / {base}'s", f"update / {base}'s", "speed / plain"
+    headers = "", "steps/s", *PHASES, f"time / {base}'s", f"update / {base}'s", "speed / plain", "speed / short"
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 
-def main(args: Args) -> None:
+def main(args: Args | None = None) -> None:
+    args = args or tyro.cli(Args, description=__doc__)
     procgen = args.family == "procgen"
     names = [re.sub("sar_.*", "sar", name) for name, (script, _) in ALGORITHMS.items() if is_ppo(script) == procgen]
-    names += ["plain sar"] if procgen else ["overlapped sac", "plain sac", "plain sar", "plain ear"]
+    names += ["plain sar", "short sar"]
+    if not procgen:
+        names += ["overlapped sac", "plain sac", "plain ear", "short ear"]
     require_known(args.only, names)
     if min(args.rounds, args.minibatches, args.updates) < 1:
         sys.exit("error: --rounds, --minibatches and --updates must be above 0.")
-    try:
+    with exit_on_error():
         measure(args, list(dict.fromkeys([names[0], *(args.only or names)])))
-    except run_errors() as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args, description=__doc__))
+    main()

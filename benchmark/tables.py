@@ -12,14 +12,15 @@ import numpy as np
 import pandas as pd
 from tabulate import tabulate
 
-from benchmark import stats
-from benchmark.runs import RANDOM, Run
+from . import stats
+from .runs import RANDOM, Run
 
 PAPERS = json.loads(Path(__file__).with_name("papers.json").read_text(encoding="utf-8"))
 MISSING = "–"
 MARKS = {
     "†": "† A short run: fewer steps than the paper's.",
     "‡": "‡ Trained or tested on stand-in data, not on the benchmark's own.",
+    "§": "§ Tested with other code than that which trained it.",
     MISSING: f"{MISSING} No finished run, or no figure in the paper.",
 }
 TRAINING_SUITES = ["train", "clean", "Grid"]
@@ -70,7 +71,8 @@ def count(values: pd.Series) -> str:
 
 
 def marks(scores: pd.DataFrame) -> str:
-    return "†" * bool(scores.short.any()) + "‡" * bool(scores.stand_in.any())
+    columns = {"†": "short", "‡": "stand_in", "§": "other_code"}
+    return "".join(mark for mark, column in columns.items() if column in scores and scores[column].any())
 
 
 def paper_means(layout: Layout, rows: Sequence[str]) -> pd.DataFrame:
@@ -82,7 +84,7 @@ def rank_rows(numbers: pd.DataFrame, layout: Layout) -> list[list[str]]:
     """Average ranks over the shifted suites, or over all where there is no other."""
     shifted = [row for row in layout.rows if row[2] not in TRAINING_SUITES] or layout.rows
     ours = numbers[numbers.method != RANDOM].pivot(index=["task", "suite"], columns="method", values="mean")
-    sources = {"ours": ours.reindex([row[:2] for row in shifted]).dropna(axis=1, how="all")}
+    sources = {"ours": ours.dropna(axis=1, how="all").reindex([row[:2] for row in shifted])}
     if layout.paper:
         sources["paper"] = paper_means(layout, [f"{task} {suite}" for task, _, suite in shifted])
     rows = []
@@ -113,6 +115,7 @@ def score_table(scores: pd.DataFrame, layout: Layout, metric: str) -> Table:
                 size = f"{seeds} × {count(cell.episodes)}" + f", {count(cell.steps)}" * (method != RANDOM)
                 entry |= {"mean": mean, "sd": sd, "seeds": seeds, "steps": cell.steps.min()}
                 entry |= {"episodes": cell.episodes.min(), "short": cell.short.any(), "stand_in": cell.stand_in.any()}
+                entry["other_code"] = cell.other_code.any()
             ours.append(text)
             sizes.append(size)
             paper.append(figure or MISSING)
@@ -121,10 +124,10 @@ def score_table(scores: pd.DataFrame, layout: Layout, metric: str) -> Table:
         rows += [["", "", "paper", *paper]] * bool(layout.paper)
         rows.append(["", "", "size", *sizes])
     columns = "task", "suite", "method", "mean", "sd", "seeds", "steps", "episodes", "short", "stand_in", "paper"
-    frame = pd.DataFrame(numbers, columns=columns).astype({"steps": "Int64", "episodes": "Int64"})
+    frame = pd.DataFrame(numbers, columns=[*columns, "other_code"]).astype({"steps": "Int64", "episodes": "Int64"})
     what = "Success rate in percent" if metric == "success" else "Episode return"
     notes = [f"{what}: mean ± standard deviation over seeds. Size: seeds × test episodes, agent steps."]
-    notes.append("Ranks leave out rows that lack a method, and the training suite where there are others.")
+    notes.append("Ranks leave out rows that lack a method with runs, and the training suite where there are others.")
     header = ["Task", "Suite", "", *layout.methods]
     return Table("scores", "Scores", header, rows + rank_rows(frame, layout), frame, notes)
 
@@ -198,6 +201,7 @@ LATEX = str.maketrans(
     | {char: "{" + char + "}" for char in "[]*"}  # after \\, these would start an argument
     | {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "<": r"\textless{}", ">": r"\textgreater{}"}
     | {"|": r"\textbar{}", "±": r"$\pm$", "×": r"$\times$", "†": r"\dag{}", "‡": r"\ddag{}", MISSING: "--"}
+    | {"§": r"\S{}"}
 )
 LATEX_ACCENTS = set("\u0300\u0301\u0302\u0303\u0307\u0308\u030a\u030b\u030c\u0327")
 MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|january|february|march|april|june|july|august|sept"
@@ -231,9 +235,7 @@ def csv_text(value: Any) -> Any:
 
 def all_notes(table: Table) -> list[str]:
     cells = [cell for row in table.rows for cell in row]
-    return table.notes + [
-        note for mark, note in MARKS.items() if any(cell.endswith((mark, mark + "‡")) for cell in cells)
-    ]
+    return table.notes + [note for mark, note in MARKS.items() if any(re.search(f"{mark}[‡§]*$", x) for x in cells)]
 
 
 def to_markdown(table: Table) -> str:

@@ -20,7 +20,7 @@ from tabulate import tabulate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmark.trial import ALGORITHMS, Trial, is_ppo, require_known, without_simulator
+from .trial import ALGORITHMS, Trial, is_ppo, require_known, without_simulator
 
 COUNTS = ("graphs", "operations in graphs", "other operations", "waits", "kB up", "kB down")
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""Any of the 21 algorithms, set up as its script's `train` does, and then trained a round at a time."""
+"""Any of the algorithms, set up as its script's `train` does, and then trained a round at a time."""
 
 import contextlib
 import io
@@ -21,6 +21,8 @@ import sac_dmc_baselines
 import sac_dmc_ear
 import sac_dmc_sar
 
+from .common import synchronize as synchronize
+
 # Each algorithm's script, and the flags that choose it.
 ALGORITHMS: dict[str, tuple[ModuleType, list[str]]] = {
     **{name: (ppo_procgen_baselines, ["--algo", name]) for name in ppo_procgen_baselines.ALGORITHMS},
@@ -34,6 +36,13 @@ ALGORITHMS: dict[str, tuple[ModuleType, list[str]]] = {
 
 def is_ppo(script: ModuleType) -> bool:
     return script.SCRIPT.startswith("ppo_")
+
+
+def algorithms_of(copy: ModuleType) -> dict[str, tuple[ModuleType, list[str]]]:
+    """`ALGORITHMS`, for an edited copy of a script. A copy of the baselines may have added some."""
+    if hasattr(copy, "ALGORITHMS"):
+        return {name: (copy, ["--algo", name]) for name in copy.ALGORITHMS}
+    return {name: (copy, flags) for name, (script, flags) in ALGORITHMS.items() if script.SCRIPT == copy.SCRIPT}
 
 
 class Discs(gym.Env):
@@ -130,11 +139,6 @@ class Trial:
         else:
             learner.agent.act = self.timed("acting", learner.agent.act)
             env.unwrapped.frame = self.timed("rendering", env.unwrapped.frame)
-
-
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
 
 
 def require_known(names: Sequence[str], known: Sequence[str]) -> None:

@@ -15,8 +15,8 @@ from scipy.spatial.distance import pdist
 from sklearn.manifold import TSNE
 from sklearn.metrics import silhouette_score
 
-from benchmark.analysis import Cell, Layer, features, fitted, load_ppo_runs, play, run_tool, show
-from ppo_procgen_sar import GAMES, RunError, derive_seed
+from .analysis import Cell, Layer, features, fitted, load_ppo_runs, play, run_tool, show
+from .common import GAMES, RunError, derive_seed
 
 
 @dataclass

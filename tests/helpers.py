@@ -1,11 +1,13 @@
 """Tiny settings, batches and comparisons that several test files use."""
 
+import dataclasses
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -98,6 +100,18 @@ class OneBatch:
 
     def sample(self, count):
         return self.batch
+
+
+def filled_replay(script, args, episodes, folder="."):
+    """Episodes of (length, terminated). Step k of the whole run has the reward k, and frames of that brightness."""
+    side, k = script.frame_size(args), 0
+    replay = script.Replay(dataclasses.replace(args, run_dir=str(folder)), ((9, side, side), 2), torch.device("cpu"))
+    for length, terminated in episodes:
+        obs = np.full((9, side, side), 200, np.uint8)
+        for t in range(length):
+            k += 1
+            replay.add(obs, np.full(2, k / 100), k, np.full_like(obs, k), terminated and t == length - 1, t == 0)
+    return replay
 
 
 def update(script, learner, batch, seed=2):

@@ -16,6 +16,11 @@ def test_shared_sections_and_definitions_are_identical(capsys):
     assert re.search(r"Runs and checkpoints +\d+ lines  (\w+, ){4}\w+\n", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.SCRIPT)
+def test_our_own_scripts_count_as_stock(script):
+    assert script.code_name() == "stock", "run python -m benchmark.sections --stamp"
+
+
 @pytest.mark.parametrize(
     "old, new, takers",
     [

@@ -149,7 +149,7 @@ def test_an_update_leaves_nothing_on_the_host(script, settings, monkeypatch):
     [(PPO_SAR, [0, 0]), (SAC_SAR, [0, 2]), (SAC_EAR, [0, 1])],
     ids=["ppo", "sar", "ear without the actor"],
 )
-@inductor.patch(fallback_random=True)
+@inductor.patch({"fallback_random": True, "cpp.vec_isa_ok": False})  # scalar code compiles much sooner
 def test_the_compiled_update_equals_the_eager_one(script, updates):
     """The first update is eager in both. On CUDA, test_check.py does this for every algorithm."""
     torch._dynamo.reset()
@@ -174,3 +174,14 @@ def test_the_speed_benchmark_reports_every_row_it_is_asked_for(family, size, cap
     for row in rows:  # each phase was met, and none counts twice
         shares = [float(cell[:-1]) for cell in row if cell.endswith("%")]
         assert len(shares) == (4 if family == "procgen" else 5) and sum(shares) < 100.5
+
+
+def test_the_speed_benchmark_has_the_short_editions_as_a_yardstick(capsys):
+    flags = "--eval-episodes 1 --image-size 16 --num-convs 2 --fast-render --hidden-dim 16"
+    speed.main(
+        speed.Args("control", only=("ear", "short ear"), preset="ear", rounds=1, updates=1, batch_size=2, flags=flags)
+    )
+    _, ear, short = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[-3:]
+    )
+    assert short[0] == "short ear" and float(short[1]) > 0 and float(ear[-1]) > 0

@@ -7,12 +7,27 @@ from helpers import TINY_CONTROL, batch_for, close, count, flat, gradient_of, gr
 import sac_dmc_baselines as baselines
 import sac_dmc_ear as ear
 
-NOTHING = {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
+NOTHING = {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0, "inverse_coef": 0.0}
 
 
 def test_size_is_table_1():
     agent = ear.Agent(ear.make_args(), (9, 100, 100), 1), ear.FactorizingAgent(ear.make_args(), (9, 100, 100), 1)
     assert [round(count(each) / 2**20, 2) for each in agent] == [2.54, 2.55]
+
+
+@pytest.mark.parametrize(
+    "flags, weight",
+    [
+        ("", 1),
+        ("--recon-coef 0", 1),
+        ("--variant paper", 0),
+        ("--variant paper --inverse-coef 2", 2),
+        ("--sep-coef 0 --recon-coef 0 --ess-coef 0", 0),
+        ("--recipe", 0),
+    ],
+)
+def test_the_inverse_dynamics_loss_comes_with_ears_own_unless_the_variant_is_the_papers(flags, weight):
+    assert ear.parse_args(flags.split()).inverse_coef == weight
 
 
 def cosine(a, b):
@@ -159,7 +174,7 @@ def test_recolouring():
 
 @pytest.mark.parametrize("settings", [{}, {"augmentation": "none", "inverse_coef": 1e-20}], ids=["crop", "own path"])
 def test_ear_without_its_parts_takes_sacs_step(settings):
-    method = small(ear, **NOTHING, factorize=False, aug_strength=0.0, **settings)
+    method = small(ear, **NOTHING | settings, factorize=False, aug_strength=0.0)
     baseline = small(baselines, preset="ear", augmentation=method.args.augmentation)
     baseline.load_state_dict(method.state_dict(), strict=False)
     before = flat(baseline.parameters())

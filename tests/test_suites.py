@@ -16,6 +16,7 @@ import sac_dmc_sar
 
 SUITES = ["color_easy", "color_hard", "video_easy", "video_hard", "moderate", "distracting_static:0.2"]
 SUITES += ["dmcgb_distracting:0.1", "camera:0.3", "color:0.3", "background:0.3", "rotate_hard", "shift_easy"]
+SUITES += ["rotate_shift_easy", "color_video_hard"]
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
 
@@ -75,7 +76,7 @@ def test_rotating_the_camera_rotates_the_picture(suite, limit):
     with sac.make_env(settings(), suite) as env:
         turns = env.unwrapped.turns
         assert np.allclose(turns, [[0, 0, limit * (i / 50 - 1)] for i in range(100)])
-        env.unwrapped.turns = turns[turns[:, 2] == -90]
+        env.unwrapped.turns[:] = [0, 0, -90]
         frames = [env.reset(seed=0)[0], env.step(np.zeros(6))[0]]
     with sac.make_env(settings(), "clean") as env:
         clean = [env.reset(seed=0)[0], env.step(np.zeros(6))[0]]
@@ -88,12 +89,54 @@ def test_shifts_lie_on_the_benchmarks_rectangle(suite, scale):
         x, y, z = scale * env.unwrapped.turns.T
         assert np.allclose([x[::25], y[::25]], [[-6, -6, 12, 12], [-6, 6, 6, -6]]) and not z.any()
         assert (np.isclose(abs(y), 6) | np.isclose(abs(x - 3), 9)).all() and len({*zip(x, y, strict=True)}) == 100
-        env.unwrapped.turns = np.array([[12, 6, 0]])
+        env.unwrapped.turns[:] = [12, 6, 0]
         env.reset(seed=0)
         a, b = np.radians([12, 6])
         assert np.allclose(env.unwrapped.turn[:, 2], [np.cos(a) * np.sin(b), -np.sin(a), np.cos(a) * np.cos(b)])
     with pytest.raises(sac.RunError, match="not for reacher"):
         sac.make_env(settings(env_id="reacher-easy"), suite)
+
+
+def test_a_test_meets_each_pose_once_and_a_roll_follows_the_shift():
+    with sac.make_env(settings(env_id="finger-spin"), "rotate_shift_hard") as env:
+        game, poses = env.unwrapped, set()
+        for episode in range(100):
+            sac.begin_episode(env, 7, episode)
+            poses.add(game.turn.tobytes())
+        assert len(poses) == 100
+        game.turns[:] = [12, 6, 90]
+        env.reset(seed=0)
+        a, b = np.radians([12, 6])  # the roll leaves the line of sight where the shift has put it
+        assert np.allclose(game.turn[:, 2], [np.cos(a) * np.sin(b), -np.sin(a), np.cos(a) * np.cos(b)])
+
+
+def write_colors(folder):
+    """Entry i has a body of brightness i / 100."""
+    (folder / "colors").mkdir(parents=True)
+    entries = np.tile([0.1, 0.1, 0.1, 0.2, 0.2, 0.2, 0, 0, 0, 0, 0, 1], (100, 1))
+    entries[:, 6:9] = np.arange(100)[:, None] / 100
+    np.savetxt(folder / "colors/color_hard.csv", entries, delimiter=",")
+
+
+def test_the_benchmarks_colours_are_used_when_they_are_there(tmp_path):
+    write_colors(tmp_path)
+    with sac_dmc_ear.make_env(settings(sac_dmc_ear, data_dir=str(tmp_path)), "color_hard") as env:
+        for seed in range(3):
+            frame, body = env.reset(seed=seed)[0], env.unwrapped.physics.named.model.mat_rgba["self", :3]
+            assert np.ptp(body) == 0 and np.isclose(100 * body[0], round(100 * body[0]), atol=1e-4)
+            assert frame[2, 0, 0] > 5 * frame[0, 0, 0]  # a blue sky
+        assert "of the benchmark's color_hard" in sac.describe(env)["definition"]
+    with pytest.raises(sac.RunError, match="color_easy.csv must hold 100 rows"):
+        sac.make_env(settings(data_dir=str(tmp_path)), "color_easy")
+
+
+@pytest.mark.parametrize("task", ["walker-walk", "finger-spin"])
+def test_a_colour_video_plays_on_a_screen_behind_the_body(task, tmp_path):
+    write_colors(tmp_path)
+    write_frames(tmp_path / "video_hard/clip", [RED, (0, 255, 0)])
+    first, second = play("color_video_hard", steps=1, env_id=task, data_dir=str(tmp_path))[0]
+    red, green = first[..., 0] > 2 * first[..., 1] + 20, second[..., 1] > 2 * second[..., 0] + 20
+    assert 0.2 < red.mean() < 0.99 and (red & green).sum() > 0.8 * red.sum()
 
 
 def test_min_reward_ends_an_episode_at_the_first_control_step_below_it():

@@ -1,5 +1,6 @@
 """Pixel tasks that a correct learner solves in seconds. The scripts open them as `toys:Name-v0`."""
 
+import functools
 import os
 import time
 
@@ -99,3 +100,35 @@ for prefix, continuous in ("", False), ("Box", True):
     gym.register(
         f"{prefix}FaultyTest-v0", Faulty, max_episode_steps=8, kwargs={"continuous": continuous, "in_tests": True}
     )
+
+
+class Custom(gym.Env):
+    """Its frames are what `draw` makes of the environment, in the space given."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, space, draw):
+        self.observation_space, self.draw, self.own = space, draw, np.random.default_rng()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.draw(self), {}
+
+    def step(self, action):
+        return self.draw(self), float(np.random.rand()), False, False, {}
+
+
+def with_depth(_):
+    return np.tile(np.float32([0.2, 0.4, 1, 250]), (8, 8, 1)) * np.eye(8, dtype=np.float32)[..., None]
+
+
+PIXELS = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+for name, (space, draw) in {
+    "Global": (PIXELS, lambda _: np.random.randint(256, size=(8, 8, 3), dtype=np.uint8)),
+    "Unseeded": (PIXELS, lambda env: env.own.integers(256, size=(8, 8, 3), dtype=np.uint8)),
+    "Depth": (gym.spaces.Box(0, np.tile(np.float32([1, 1, 1, 1000]), (8, 8, 1))), with_depth),
+    "LooseDepth": (gym.spaces.Box(0, 1000, (8, 8, 4)), with_depth),
+    "Deep": (gym.spaces.Box(0, 255, (7, 7, 20), np.uint8), lambda _: np.zeros((7, 7, 20), np.uint8)),
+    "Odd": (gym.spaces.Box(0, 255, (7, 9, 20), np.uint8), lambda _: np.zeros((7, 9, 20), np.uint8)),
+}.items():
+    gym.register(f"{name}-v0", functools.partial(Custom, space, draw), max_episode_steps=4)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, SCRIPTS
 
 import ppo_procgen_sar
 import sac_dmc_ear
@@ -30,7 +30,7 @@ def table(capsys):
 
 def test_it_covers_all_algorithms():
     settings = {(script.SCRIPT, str(script.parse_args(flags))) for script, flags in trial.ALGORITHMS.values()}
-    assert len(trial.ALGORITHMS) == len(settings) == 21
+    assert len(trial.ALGORITHMS) == len(settings) == 4 + len(SCRIPTS[1].ALGORITHMS) + len(SCRIPTS[4].ALGORITHMS)
 
 
 @pytest.mark.parametrize("name", trial.ALGORITHMS)
@@ -55,6 +55,17 @@ def test_a_wrong_gradient_fails_and_the_others_are_still_checked(small, monkeypa
     assert "the restored state is not the saved one" in rows["ear"] and rows["sac"].endswith(" ok")
 
 
+def test_it_checks_a_copy_and_not_our_script(tmp_path, capsys):
+    source = (ROOT / "ppo_procgen_sar.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace("affine(z, 2 * d_var,", "affine(z, -2 * d_var,"))
+    flags = ["--no-cuda", "--no-compile", "--no-amp", "--batch-size", "2", "--flags=--image-size 16"]
+    with pytest.raises(SystemExit, match="1 failed"):
+        check.main([*flags, "--script", str(tmp_path / "mine.py")])
+    assert "the gradients are off" in table(capsys)["sar_ppo"]
+    with pytest.raises(SystemExit, match="is not a copy"):
+        check.main(["--script", str(ROOT / "README.md")])
+
+
 def test_it_runs_without_the_simulators():
     hide = "import sys; sys.modules.update(dict.fromkeys(['envpool', 'procgen', 'dm_control', 'mujoco', 'av']))"
     code = f"{hide}; from benchmark import check; check.main('--only darl sac --batch-size 2 --no-compile'.split())"
@@ -72,7 +83,7 @@ def test_a_process_that_dies_is_one_failed_row(monkeypatch):
 @pytest.mark.parametrize("flags", ["", "--no-compile --no-amp"], ids=["default", "plain"])
 def test_every_algorithm_on_cuda(flags, capsys):
     check.main(flags.split())
-    assert "All 20 passed" in capsys.readouterr().out
+    assert f"All {len(trial.ALGORITHMS)} passed" in capsys.readouterr().out
 
 
 def test_a_step_of_sac_is_one_graph_and_moves_its_frames_once():

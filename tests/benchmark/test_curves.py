@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pytest
 import torch
@@ -29,3 +31,13 @@ def test_points_are_means_of_finished_windows_and_can_be_drawn_again(tmp_path):
 def test_a_run_with_nothing_to_compare_is_named(changes, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         curves.main([logged_run(tmp_path, 640, {64: 1}, **changes), "--out", str(tmp_path / "curves.png")])
+
+
+def test_sars_curve_on_unseen_levels_takes_the_longest_test_of_each_step(tmp_path):
+    run = logged_run(tmp_path / "run", 600_000, {64: 1, 400_000: 2}, algo="sar")
+    for folder, returns in ("run", [9]), ("run/weights/500000", [2, 4]):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        record = {"step": 500_000, "suite": "test", "returns": returns}
+        (tmp_path / folder / "evaluations.jsonl").write_text(json.dumps(record))
+    curves.main([run, "--out", str(tmp_path / "sar.png")])
+    assert pd.read_csv(tmp_path / "sar.csv")[["algo", "score"]].values.tolist() == [["sar", 1.5], ["sar unseen", 3]]

@@ -9,11 +9,18 @@ from urllib.parse import urlsplit
 import imageio.v3 as iio
 import numpy as np
 import pytest
+import torch
 
 import sac_dmc_baselines
 from benchmark import download
 
 PICTURE = np.random.default_rng(0).integers(256, size=(320, 320, 3), dtype=np.uint8)
+COLORS = np.random.default_rng(0).random((100, 4, 3))
+
+
+class Trap:
+    def __reduce__(self):
+        return divmod, (1, 0)  # whoever runs this pickle fails
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +34,10 @@ def official_files():
         member = tarfile.TarInfo("places365_standard/train/alley/00000001.jpg")
         member.size = len(jpeg)
         archive.addfile(member, io.BytesIO(jpeg))
+    entries = [dict(zip(("grid_rgb1", "self_rgb", "skybox_rgb", "grid_rgb2"), row, strict=True)) for row in COLORS]
+    torch.save([*entries, Trap()], colors := io.BytesIO(), _use_new_zipfile_serialization=False)
     contents = {
+        ".pt": colors.getvalue(),
         ".zip": davis.getvalue(),
         ".tar": places.getvalue(),
         ".mp4": iio.imwrite("<bytes>", np.stack([PICTURE[:16, :16]] * 2), extension=".mp4", codec="h264"),
@@ -105,3 +115,18 @@ def test_each_failure_is_named_and_the_other_sets_still_come(server, capsys):
     errors = capsys.readouterr().err
     assert "480p.zip is damaged" in errors and "did not send a .tar file" in errors and "404" in errors
     assert [path.name for path in server.data.glob("[!.]*")] == ["drawerworld"]
+
+
+def test_the_colours_are_read_without_running_their_pickle(official_files, tmp_path):
+    (path := tmp_path / "color_hard.pt").write_bytes(
+        next(x for url, x in official_files.items() if url.endswith(".pt"))
+    )
+    assert np.array_equal(download.read_colors(path), COLORS[:, [0, 3, 1, 2]].reshape(100, 12))
+
+
+def test_an_archive_cannot_write_outside_its_folder(tmp_path):
+    with tarfile.open(path := tmp_path / "bad.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("../escaped"), io.BytesIO())
+    with pytest.raises(tarfile.TarError, match="outside its folder"):
+        download.unpack_tar(path, tmp_path / "places")
+    assert not (tmp_path / "escaped").exists()

@@ -269,3 +269,41 @@ def test_a_run_has_learned_only_if_it_is_clearly_above_both_floors(runs, make):
         ["close", "204 ± 1", "101 ± 1", "200 ± 1", "no"],
         ["no floor", "900 ± 1", "–", "–", "–"],
     ]
+
+
+@pytest.mark.parametrize("setting", [{"episode_length": 160}, {"action_repeat": 8}, {"min_reward": 0.6}])
+def test_another_task_is_another_row_and_the_report_names_it(setting, runs, make, tmp_path):
+    write_run(runs, "ear", 1, {"color_hard": 100})
+    write_run(runs, "mine", 1, {"color_hard": 900}, **setting)
+    rows = make()
+    assert sorted(row[3:] for row in rows if row[2:3] == ["ours"]) == [["100", "–"], ["–", "900"], ["–", "–"]]
+    assert "{}={}".format(*next(iter(setting.items()))) in (tmp_path / "report.md").read_text()
+
+
+def test_data_goes_by_its_content_and_not_by_its_path(runs, make):
+    for seed, (path, checksum) in enumerate([("/a", 7), ("/b", 7), ("/b", None), ("/c", 8)], 1):
+        about = {"definition": "video", "data": f"9 files from {path}", "stand_in": False, "checksum": checksum}
+        data = {"training": about | {"checksum": checksum and 7}, "eval": {"video": about}}
+        write_run(runs, "svea", seed, {"video": 100}, extra={"data": data})
+    header, _, same, _, other, *_ = make()
+    assert header[3:] == ["svea"] and same[3].startswith("3 ×") and other[3].startswith("1 ×")
+
+
+def test_no_rank_stands_on_a_row_that_lacks_a_method(runs, make):
+    write_run(runs, "ear", 1, {"clean": 100, "color_hard": 100})
+    write_run(runs, "mine", 1, {"clean": 900})
+    assert ["Average rank", "0 of 1 rows", "ours", "–", "–"] in make()
+    assert [row[0] for row in make("--leaderboard")[1:]] == ["ear", "mine (not ranked)"]
+
+
+def test_each_seed_has_a_row_and_the_papers_table_has_the_best_in_bold(runs, make, tmp_path):
+    for seed, value in enumerate([100, 200], 1):
+        write_run(runs, "ear", seed, {"color_hard": value}, gamma=0.9)
+        write_run(runs, "=50% of_it", seed, {"color_hard": value + 200})
+    make()
+    seeds = pd.read_csv(tmp_path / "seeds.csv").set_index(["method", "seed"])
+    assert seeds.score.to_dict() == {("ear", 1): 100, ("ear", 2): 200, ("'=50% of_it", 1): 300, ("'=50% of_it", 2): 400}
+    assert seeds.gamma["ear"].tolist() == [0.9, 0.9] and seeds.factorize.all()
+    table = (tmp_path / "paper.tex").read_text()
+    assert re.findall(r"\\textbf\{(\d+)", table) == ["350"] and r"=50\% of\_it" in table
+    assert all(word in table for word in (r"\toprule", r"\midrule", r"\bottomrule", r"\label{tab:scores}"))
