@@ -68,7 +68,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "ppo_procgen_baselines"
-RELEASES = (2309767376, 657684654)  # checksums that tell our code from an edited copy
+RELEASES = (2309767376, 2272637858)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 
@@ -834,7 +834,8 @@ def make_args(**given: Any) -> Args:
     algo = given.get("algo", Args.algo)
     check_flags(algo, given)
     defaults: dict[str, Any] = {} if env_id in GAMES else {"eval_suites": (env_id,)}
-    defaults |= {"image_size": 64} if given.get("from_pixels", Args.from_pixels) else {}
+    if given.get("from_pixels", Args.from_pixels):
+        defaults["image_size"] = 64
     args = with_defaults(given, defaults | {"exp_name": algo} | ALGORITHMS[algo].defaults)
     check_args(args)
     check_ranges(args, ("ucb_window", "meta_grad_clip"), (), unsigned=("drac_coef", "ucb_coef", "domain_coef"))
@@ -1127,7 +1128,8 @@ class Framed:
     """Other environments, whose frames are resized to a square (unless `size` is 0) and stacked, the newest last."""
 
     def __init__(self, envs: Envs, size: int, stack: int) -> None:
-        self.envs, self.num_actions, self.definition, self.close = envs, envs.num_actions, envs.definition, envs.close
+        self.envs = envs
+        self.num_actions, self.definition, self.close = envs.num_actions, envs.definition, envs.close
         height, width, self.channels = envs.obs_shape
         self.obs_shape: tuple[int, ...] = (size or height, size or width, stack * self.channels)
         self.stack = stack
@@ -1209,9 +1211,11 @@ def evaluate(agent: Any, args: Args, suite: str, episodes: int, seed: int, video
     fresh = getattr(agent, "for_episode", None)
     count = 1 if fresh else min(episodes, args.num_envs)
     quota = np.bincount(np.arange(episodes) % count)
-    scores, actions, solved = np.zeros(count), np.zeros(count, int), dict[int, bool]()
-    returns: list[float] = []
-    successes, frames, filming, lengths, cut = [], [], video is not None, np.zeros(count, int), False
+    scores, lengths, actions = np.zeros(count), np.zeros(count, int), np.zeros(count, int)
+    solved: dict[int, bool] = {}
+    returns, successes, frames = [], [], []
+    filming = video is not None
+    cut = False
     with own_random_stream(seed), closing(make_envs(args, suite, count, seed, args.eval_max_steps)) as envs:
         step, policy = envs.reset(), agent
         while quota.any():
@@ -1228,10 +1232,13 @@ def evaluate(agent: Any, args: Args, suite: str, episodes: int, seed: int, video
                 returns.append(float(scores[i]))
                 successes.append(solved.pop(i, None))
                 cut |= i in step.timed_out and bool(lengths[i] == args.eval_max_steps)
-                scores[i], lengths[i], quota[i] = 0, 0, quota[i] - 1
+                scores[i] = 0
+                lengths[i] = 0
+                quota[i] -= 1
     if video:
         write_video(video, frames)
-    return evaluation_record(suite, {"definition": envs.definition}, returns, successes, cut * args.eval_max_steps)
+    cut_at = args.eval_max_steps if cut else 0
+    return evaluation_record(suite, {"definition": envs.definition}, returns, successes, cut_at)
 
 
 # ---------------------------------------- Gymnasium ----------------------------------------
@@ -1346,7 +1353,8 @@ class Quantized(gym.ObservationWrapper):
         self.low, self.high = env.observation_space.low.astype(float), env.observation_space.high.astype(float)
         if layout == "legacy":
             self.low, self.high = float(self.low.min()), float(self.high.max())
-        self.scale, self.layout = 255 / np.maximum(self.high - self.low, 1e-30).astype(float), layout
+        self.scale = 255 / np.maximum(self.high - self.low, 1e-30).astype(float)
+        self.layout = layout
         self.observation_space = gym.spaces.Box(0, 255, env.observation_space.shape, np.uint8)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
@@ -1373,11 +1381,13 @@ def explained(failure: str, cure: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each OpenGL backend fails with exceptions of its own
-        backend, places = os.environ.get("MUJOCO_GL"), traceback.extract_tb(error.__traceback__)
+        backend = os.environ.get("MUJOCO_GL")
+        places = traceback.extract_tb(error.__traceback__)
         clues = f"{error} {' '.join(place.filename for place in places)}"
         if re.search(r"OpenGL|MUJOCO_GL|gladLoadGL|/(_render|egl|osmesa|glfw)/", clues):
             cures = {"egl": "Install libegl1 and libgl1-mesa-dri", "osmesa": "Install libosmesa6, or unset MUJOCO_GL"}
-            failure, cure = f"cannot render with OpenGL through {backend}", cures.get(str(backend), "Unset MUJOCO_GL")
+            failure = f"cannot render with OpenGL through {backend}"
+            cure = cures.get(str(backend), "Unset MUJOCO_GL")
         cause = " ".join(str(error).split()).rstrip(".") or repr(error)
         raise RunError(f"{failure}: {cause}. {cure}".strip()) from error
 
@@ -1435,7 +1445,8 @@ def catch_signals() -> dict[int, Any]:
 
     earlier = {int(number): signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
     # Stuck in C, Python never runs a handler. This one then lapses at the first Ctrl-C, and the second kills.
-    if hasattr(libc := ctypes.CDLL(None), "sysv_signal"):
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "sysv_signal"):
         libc.signal.restype = ctypes.c_void_p
         libc.sysv_signal(signal.SIGINT, ctypes.c_void_p(libc.signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN))))
     return earlier
@@ -1501,7 +1512,8 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def save_tensors(path: Path, content: Any) -> None:
-    torch.save(content, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
     write_atomically(path, buffer.getbuffer())
 
 
@@ -1518,7 +1530,8 @@ def load_tensors(path: Path) -> Any:
 def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     """The checkpoint in a folder, or at a path of its own, with the settings that format 1 left unsaid."""
     path = Path(run_dir).expanduser()
-    if not (path := path if path.is_file() else path / "checkpoint.pt").is_file():
+    path = path if path.is_file() else path / "checkpoint.pt"
+    if not path.is_file():
         raise RunError(f"there is no checkpoint at {path}. Give the folder of an earlier run as --run-dir.")
     checkpoint = load_tensors(path)
     if not isinstance(checkpoint, dict) or checkpoint.get("format") not in (1, FORMAT):
@@ -1556,7 +1569,8 @@ def load_agent(run_dir: str | Path, device: str = "cpu") -> Agent:
     checkpoint = read_checkpoint(run_dir)
     if code_of(checkpoint)[-1] != code_name():
         print(f"note: {SOURCE} is not the same code that trained {run_dir}.", file=sys.stderr)
-    args, state = Args(**checkpoint["args"] | {"cuda": False, "compile": False}), checkpoint["state"]
+    args = Args(**checkpoint["args"] | {"cuda": False, "compile": False})
+    state = checkpoint["state"]
     with torch.random.fork_rng(devices=[]):
         learner = make_learner(args, *checkpoint["spaces"])
     if "learner" in state:
@@ -1827,7 +1841,8 @@ def prepare_machine(args: Args) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.amp
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow a CPU
     warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy notices that
-    cuda, built_for = device_and_dtype(args)[0].type == "cuda", torch.version.cuda
+    cuda = device_and_dtype(args)[0].type == "cuda"
+    built_for = torch.version.cuda
     # device_count asks the driver's NVML, which answers even when the driver is too old for this build.
     if args.cuda and not cuda and (torch.cuda.device_count() if built_for else glob.glob("/dev/nvidia[0-9]*")):
         cause = f"needs a driver for CUDA {built_for}. Update the driver, or" if built_for else "has no CUDA:"
@@ -1892,10 +1907,12 @@ def memory_of(device: torch.device, root: Path = Path("/")) -> int:
             name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1 or 2
             for folder in Path(group), *Path(group).parents:  # each ancestor's limit holds too
                 path = root / f"sys/fs/cgroup/{controllers}{folder}/{name}"
-                limits += [int(text)] if path.is_file() and (text := path.read_text().strip()).isdigit() else []
+                if path.is_file() and path.read_text().strip().isdigit():
+                    limits.append(int(path.read_text()))
         used = (root / "proc/self/statm").read_text().split()
         for kind, pages in (resource.RLIMIT_AS, used[0]), (resource.RLIMIT_DATA, used[5]):
-            limits += [limit - page * int(pages)] if (limit := resource.getrlimit(kind)[0]) > 0 else []
+            if (limit := resource.getrlimit(kind)[0]) > 0:
+                limits.append(limit - page * int(pages))
     return min(limits)
 
 

@@ -72,7 +72,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
-RELEASES = (1798770902, 3053438572)  # checksums that tell our code from an edited copy
+RELEASES = (1798770902, 2144751738)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
@@ -636,7 +636,8 @@ class CURL(Baseline):
     def losses(self, batch: Batch, train_actor: bool) -> tuple[Losses, Losses]:
         target = self.target(batch)
         features = self.agent.encoder(self.pixels(batch.obs))
-        code, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
+        code = self.critic.project(features)
+        policy = self.agent.actor(features) if train_actor else None
         losses, logs = self.sac_losses(self.critic(code, batch.action), target, code, policy)
         key = self.target_code(self.pixels(batch.obs))  # another crop
         losses["curl"] = contrastive_loss(code, key, self.bilinear)
@@ -716,7 +717,9 @@ class Adaptation:
 class PAD(Baseline):
     """Hansen et al., "Self-Supervised Policy Adaptation during Deployment", ICLR 2021."""
 
-    preset, flags, defaults = "ear", ("aux_learning_rate", "adapt_batch_size"), {"augmentation": "crop"}
+    preset = "ear"
+    flags = ("aux_learning_rate", "adapt_batch_size")
+    defaults = {"augmentation": "crop"}
     agent_class = InverseAgent
     agent: InverseAgent
 
@@ -802,10 +805,12 @@ def strong_view(obs: Tensor, places: Places, args: Args) -> Tensor:
     """Gives each of `--strong-augs` an equal share of a batch, whose order is random already."""
     parts, reach = [], round(obs.shape[-1] * 16 / 84)
     for kind, part in zip(args.strong_augs, obs.tensor_split(len(args.strong_augs)), strict=True):
-        part = random_convolution(part, args.frame_stack) if "conv" in kind else part
-        part = places.blend(part) if "overlay" in kind else part
+        if "conv" in kind:
+            part = random_convolution(part, args.frame_stack)
+        if "overlay" in kind:
+            part = places.blend(part)
         if "rotate" in kind or "shift" in kind:
-            part = rotate_and_shift(part, 180 * ("rotate" in kind), reach * ("shift" in kind))
+            part = rotate_and_shift(part, 180 if "rotate" in kind else 0, reach if "shift" in kind else 0)
         parts.append(part)
     return torch.cat(parts).contiguous(memory_format=torch.channels_last)
 
@@ -874,7 +879,9 @@ ALGORITHMS["soda"] = SODA
 class SVEA(Baseline):
     """Hansen, Su and Wang, "Stabilizing Deep Q-Learning with ConvNets and Vision Transformers ...", NeurIPS 2021."""
 
-    preset, flags, defaults = "ear", ("strong_augmentation",), {"augmentation": "shift"}
+    preset = "ear"
+    flags = ("strong_augmentation",)
+    defaults = {"augmentation": "shift"}
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
@@ -1043,7 +1050,8 @@ class VAI(Baseline):
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
-        self.transporter, self.places = Transporter(obs_shape[0] // args.frame_stack, args.num_keypoints), Places()
+        self.transporter = Transporter(obs_shape[0] // args.frame_stack, args.num_keypoints)
+        self.places = Places()
         self.add_player("keypoints", self.transporter.parameters(), args.aux_learning_rate)
         self.add_player("mask", self.agent.mask.parameters(), args.aux_learning_rate)
         self.random_steps = max(args.learning_starts, args.vai_frames)
@@ -1169,7 +1177,9 @@ ALGORITHMS["vai"], FIRST_REVISIONS["vai"] = VAI, FirstVAI
 class SADA(Baseline):
     """Almuzairee, Hansen and Christensen, "A Recipe for Unbounded Data Augmentation in Visual RL", RLC 2024."""
 
-    preset, flags, defaults = "ear", ("strong_augs",), {"augmentation": "shift"}
+    preset = "ear"
+    flags = ("strong_augs",)
+    defaults = {"augmentation": "shift"}
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args, obs_shape, action_dim)
@@ -1183,7 +1193,8 @@ class SADA(Baseline):
         """Critic and actor both learn from strong views too. The target, and the Q that judges the actor, see none."""
         target, obs = self.target(batch), self.pixels(batch.obs)
         features = self.agent.encoder(torch.cat([obs, strong_view(obs, self.places, self.args)]))
-        codes, policy = self.critic.project(features), self.agent.actor(features) if train_actor else None
+        codes = self.critic.project(features)
+        policy = self.agent.actor(features) if train_actor else None
         q = self.critic(codes, batch.action.repeat(2, 1))
         return self.sac_losses(q, target.repeat(2), codes[: len(obs)].repeat(2, 1), policy)
 
@@ -1224,7 +1235,9 @@ class DimmingAgent(Agent):
 class MaDi(Baseline):
     """Grooten et al., "MaDi: Learning to Mask Distractions for Generalization in Visual Deep RL", AAMAS 2024."""
 
-    preset, flags, defaults = "ear", ("aux_learning_rate", "mask_filters"), {"augmentation": "shift"}
+    preset = "ear"
+    flags = ("aux_learning_rate", "mask_filters")
+    defaults = {"augmentation": "shift"}
     agent_class = DimmingAgent
     agent: DimmingAgent
 
@@ -1244,7 +1257,8 @@ class MaDi(Baseline):
             target = self.soft_target(batch, agent.encoder(next_obs), self.target_code(next_obs))
         obs = self.pixels(batch.obs)
         features = agent.encoder(agent.masked(torch.cat([obs, self.places.blend(obs)])))
-        codes, policy = self.critic.project(features), agent.actor(features[: len(obs)]) if train_actor else None
+        codes = self.critic.project(features)
+        policy = agent.actor(features[: len(obs)]) if train_actor else None
         q = self.critic(codes, batch.action.repeat(2, 1))
         return self.sac_losses(q, target.repeat(2), codes[: len(obs)], policy)
 
@@ -1718,7 +1732,8 @@ class Pixels(gym.Wrapper):
         channels = args.frame_stack * len(self.resized(env.observation_space.sample()))
         self.observation_space = gym.spaces.Box(0, 255, (channels, self.size, self.size), np.uint8)
         self.action_space = gym.spaces.Box(-1, 1, (box.low.size,), np.float32)
-        self.stack, self.simulator_steps = args.frame_stack, repeat * env.metadata.get("action_repeat", 1)
+        self.stack = args.frame_stack
+        self.simulator_steps = repeat * env.metadata.get("action_repeat", 1)
 
     def resized(self, frame: np.ndarray) -> np.ndarray:
         frame = channels_last(frame, self.layout)
@@ -1732,7 +1747,9 @@ class Pixels(gym.Wrapper):
         return np.concatenate(self.frames), info
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        box, total, outcome = self.box, 0.0, {"success": False}
+        box = self.box
+        total = 0.0
+        outcome = {"success": False}
         scaled = box.low + (box.high - box.low) * (action.reshape(box.shape) + 1) / 2
         for _ in range(self.repeat):
             frame, reward, terminated, truncated, info = self.env.step(scaled.clip(box.low, box.high).astype(box.dtype))
@@ -1826,7 +1843,8 @@ class Control(gym.Env):
         reward, ended = 0.0, False
         for _ in range(min(self.args.action_repeat, self.args.episode_length - self.time)):
             step = self.task.step(action)
-            reward, self.time = reward + step.reward, self.time + 1
+            reward += step.reward
+            self.time += 1
             if ended := step.last() or bool(step.reward < self.args.min_reward):
                 break
         self.last = self.frame()
@@ -1890,7 +1908,8 @@ def make_env(args: Args, suite: str) -> Pixels:
         control = Checked(make_control(args, suite), f"{args.env_id} ({suite})")
         return Pixels(control, replace(args, image_layout="auto"), repeat=1)
     render_on_own_gpu()
-    env, done = make_gym_env(suite, args), 1
+    env = make_gym_env(suite, args)
+    done = 1
     if task := env.metadata.get("control_task"):  # a wrapper around one of our suites
         about = describe(env)
         env.metadata = env.metadata | {"suite": about | {"definition": f"{suite}: {about['definition']}"}}
@@ -1940,15 +1959,17 @@ def data_folder(data_dir: str, name: str) -> Path | None:
     """The user's folder of one data set, or None where the stand-in takes its place."""
     if not data_dir:
         return None
-    paths, known = sorted(Path(data_dir).expanduser().glob("[!.]*")), [letters(each) for each in DATA_FOLDERS]
+    paths = sorted(Path(data_dir).expanduser().glob("[!.]*"))
+    known = [letters(each) for each in DATA_FOLDERS]
     if not any(letters(path.name) in known for path in paths):
         raise RunError(f"--data-dir {data_dir} must be a folder that holds one of {', '.join(DATA_FOLDERS)}.")
     found = [path for path in paths if path.name.lower() == name.lower()]
-    if len(found := found or [path for path in paths if name and letters(path.name) == letters(name)]) > 1:
+    found = found or [path for path in paths if name and letters(path.name) == letters(name)]
+    if len(found) > 1:
         raise RunError(f"both {found[0]} and {found[1]} could be {name}. Rename one.")
     others = {letters(path.name): path for path in paths if letters(path.name) not in known}
-    for near in () if found else difflib.get_close_matches(letters(name), others, 1):
-        say_once(f"warning: a stand-in takes the place of {name}. If {others[near]} is that data set, rename it.")
+    if not found and (near := difflib.get_close_matches(letters(name), others, 1)):
+        say_once(f"warning: a stand-in takes the place of {name}. If {others[near[0]]} is that data set, rename it.")
     return found[0] if found else None
 
 
@@ -1992,11 +2013,12 @@ def check_whole(path: Path, size: int, modified: float) -> None:
         with av.open(path) as file:
             video, count, end = file.streams.video[0], 0, 0.0
             for packet in (packet for packet in file.demux() if packet.size):
-                end = max(
-                    end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * (packet.time_base or 0))
-                )
-                if packet.stream is video and (count := count + 1) <= 1000:
-                    packet.decode()
+                ticks = (packet.pts or packet.dts or 0) + (packet.duration or 0)
+                end = max(end, float(ticks * (packet.time_base or 0)))
+                if packet.stream is video:
+                    count += 1
+                    if count <= 1000:
+                        packet.decode()
             # FFmpeg shortens the duration of a cut AVI, but not its frames. An MP4 that was trimmed has too few, too.
             seconds = (file.duration or 0) / av.time_base
             seconds = video.frames * float(video.time_base or 0) if file.format.name == "avi" else seconds
@@ -2076,7 +2098,9 @@ class Distracting(Control):
             from distracting_control import background, camera, color, suite_utils
 
         self.period, self.colors = period, self.model.mat_rgba.copy()
-        self.wrappers, self.videos, self.pose = [], None, (np.empty(0), np.empty(0))
+        self.wrappers = []
+        self.videos = None
+        self.pose = (np.empty(0), np.empty(0))
         motion = ("static", "dynamic", "dynamic at half speed")[period]
         about = self.metadata["suite"] = {"definition": f"Distracting Control ({kinds}) at {intensity:g}, {motion}"}
         if "camera" in kinds and intensity:
@@ -2094,7 +2118,9 @@ class Distracting(Control):
             self.model.tex_height[self.sky] = self.model.tex_width[self.sky]  # one picture on all six faces
 
     def restyle(self) -> None:
-        self.model.mat_rgba[:], self.moves, self.shown = self.colors, 0, -1
+        self.model.mat_rgba[:] = self.colors
+        self.moves = 0
+        self.shown = -1
         # The wrappers get an environment that stands still, so that they move at a pace of their own.
         still = SimpleNamespace(first=lambda: False)
         self.scene = SimpleNamespace(
@@ -2397,9 +2423,11 @@ def evaluate(agent: Any, args: Args, suite: str, episodes: int, seed: int, video
     An agent with a memory has `for_episode`, which gives a fresh policy. It plays one episode at a time.
     """
     fresh = getattr(agent, "for_episode", None)
-    returns, successes, frames = [0.0] * episodes, list[bool | None]([None] * episodes), []
+    returns, successes = [0.0] * episodes, list[bool | None]([None] * episodes)
+    frames = []
     width = min(episodes, args.eval_envs) if getattr(agent, "batched", False) and not fresh else 1
-    limit, cut = max(args.eval_max_steps, args.episode_length), False
+    limit = max(args.eval_max_steps, args.episode_length)
+    cut = False
     with contextlib.ExitStack() as stack, own_random_stream(seed):
         envs = [stack.enter_context(make_env(args, suite)) for _ in range(width)]
         for first in range(0, episodes, width):
@@ -2411,7 +2439,8 @@ def evaluate(agent: Any, args: Args, suite: str, episodes: int, seed: int, video
                     frames.append(envs[0].frames[-1].transpose(1, 2, 0))
                 for i, action in zip(list(playing), policy.act(np.stack(list(playing.values()))), strict=True):
                     playing[i], reward, terminated, truncated, info = envs[i % width].step(action)
-                    returns[i], successes[i] = returns[i] + reward, successes[i] or info.get("success", successes[i])
+                    returns[i] += reward
+                    successes[i] = successes[i] or info.get("success", successes[i])
                     if terminated or truncated:
                         del playing[i]
                 if not playing:
@@ -2419,7 +2448,7 @@ def evaluate(agent: Any, args: Args, suite: str, episodes: int, seed: int, video
             cut |= bool(playing)
     if video:
         write_video(video, frames)
-    return evaluation_record(suite, describe(envs[0]), returns, successes, cut * limit)
+    return evaluation_record(suite, describe(envs[0]), returns, successes, limit if cut else 0)
 
 
 def begin_episode(env: gym.Env, seed: int, episode: int) -> np.ndarray:
@@ -2540,7 +2569,8 @@ class Quantized(gym.ObservationWrapper):
         self.low, self.high = env.observation_space.low.astype(float), env.observation_space.high.astype(float)
         if layout == "legacy":
             self.low, self.high = float(self.low.min()), float(self.high.max())
-        self.scale, self.layout = 255 / np.maximum(self.high - self.low, 1e-30).astype(float), layout
+        self.scale = 255 / np.maximum(self.high - self.low, 1e-30).astype(float)
+        self.layout = layout
         self.observation_space = gym.spaces.Box(0, 255, env.observation_space.shape, np.uint8)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
@@ -2567,11 +2597,13 @@ def explained(failure: str, cure: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each OpenGL backend fails with exceptions of its own
-        backend, places = os.environ.get("MUJOCO_GL"), traceback.extract_tb(error.__traceback__)
+        backend = os.environ.get("MUJOCO_GL")
+        places = traceback.extract_tb(error.__traceback__)
         clues = f"{error} {' '.join(place.filename for place in places)}"
         if re.search(r"OpenGL|MUJOCO_GL|gladLoadGL|/(_render|egl|osmesa|glfw)/", clues):
             cures = {"egl": "Install libegl1 and libgl1-mesa-dri", "osmesa": "Install libosmesa6, or unset MUJOCO_GL"}
-            failure, cure = f"cannot render with OpenGL through {backend}", cures.get(str(backend), "Unset MUJOCO_GL")
+            failure = f"cannot render with OpenGL through {backend}"
+            cure = cures.get(str(backend), "Unset MUJOCO_GL")
         cause = " ".join(str(error).split()).rstrip(".") or repr(error)
         raise RunError(f"{failure}: {cause}. {cure}".strip()) from error
 
@@ -2629,7 +2661,8 @@ def catch_signals() -> dict[int, Any]:
 
     earlier = {int(number): signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
     # Stuck in C, Python never runs a handler. This one then lapses at the first Ctrl-C, and the second kills.
-    if hasattr(libc := ctypes.CDLL(None), "sysv_signal"):
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "sysv_signal"):
         libc.signal.restype = ctypes.c_void_p
         libc.sysv_signal(signal.SIGINT, ctypes.c_void_p(libc.signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN))))
     return earlier
@@ -2695,7 +2728,8 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def save_tensors(path: Path, content: Any) -> None:
-    torch.save(content, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
     write_atomically(path, buffer.getbuffer())
 
 
@@ -2712,7 +2746,8 @@ def load_tensors(path: Path) -> Any:
 def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     """The checkpoint in a folder, or at a path of its own, with the settings that format 1 left unsaid."""
     path = Path(run_dir).expanduser()
-    if not (path := path if path.is_file() else path / "checkpoint.pt").is_file():
+    path = path if path.is_file() else path / "checkpoint.pt"
+    if not path.is_file():
         raise RunError(f"there is no checkpoint at {path}. Give the folder of an earlier run as --run-dir.")
     checkpoint = load_tensors(path)
     if not isinstance(checkpoint, dict) or checkpoint.get("format") not in (1, FORMAT):
@@ -2750,7 +2785,8 @@ def load_agent(run_dir: str | Path, device: str = "cpu") -> Agent:
     checkpoint = read_checkpoint(run_dir)
     if code_of(checkpoint)[-1] != code_name():
         print(f"note: {SOURCE} is not the same code that trained {run_dir}.", file=sys.stderr)
-    args, state = Args(**checkpoint["args"] | {"cuda": False, "compile": False}), checkpoint["state"]
+    args = Args(**checkpoint["args"] | {"cuda": False, "compile": False})
+    state = checkpoint["state"]
     with torch.random.fork_rng(devices=[]):
         learner = make_learner(args, *checkpoint["spaces"])
     if "learner" in state:
@@ -3021,7 +3057,8 @@ def prepare_machine(args: Args) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.amp
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow a CPU
     warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy notices that
-    cuda, built_for = device_and_dtype(args)[0].type == "cuda", torch.version.cuda
+    cuda = device_and_dtype(args)[0].type == "cuda"
+    built_for = torch.version.cuda
     # device_count asks the driver's NVML, which answers even when the driver is too old for this build.
     if args.cuda and not cuda and (torch.cuda.device_count() if built_for else glob.glob("/dev/nvidia[0-9]*")):
         cause = f"needs a driver for CUDA {built_for}. Update the driver, or" if built_for else "has no CUDA:"
@@ -3086,10 +3123,12 @@ def memory_of(device: torch.device, root: Path = Path("/")) -> int:
             name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1 or 2
             for folder in Path(group), *Path(group).parents:  # each ancestor's limit holds too
                 path = root / f"sys/fs/cgroup/{controllers}{folder}/{name}"
-                limits += [int(text)] if path.is_file() and (text := path.read_text().strip()).isdigit() else []
+                if path.is_file() and path.read_text().strip().isdigit():
+                    limits.append(int(path.read_text()))
         used = (root / "proc/self/statm").read_text().split()
         for kind, pages in (resource.RLIMIT_AS, used[0]), (resource.RLIMIT_DATA, used[5]):
-            limits += [limit - page * int(pages)] if (limit := resource.getrlimit(kind)[0]) > 0 else []
+            if (limit := resource.getrlimit(kind)[0]) > 0:
+                limits.append(limit - page * int(pages))
     return min(limits)
 
 

@@ -104,7 +104,14 @@ def test_my_shift(follow, monkeypatch):
 
 
 def test_my_method(follow):
-    results = follow("my-method.md")["mine"]
+    runs = follow("my-method.md")
+    results, frozen = runs["mine"], scripts.open_checkpoint(Path("runs/pieg"))["state"]["learner"]
+    resnet = importlib.import_module("transformers").ResNetModel.from_pretrained("microsoft/resnet-18")
+    assert (
+        runs["pieg"]["algo"] == "pieg"
+        and scripts.open_checkpoint(Path("runs/pieg"))["state"]["actor_optimizer"]["state"]
+    )
+    assert all(frozen[f"agent.encoder.early.1.{name}"].equal(x) for name, x in resnet.embedder.state_dict().items())
     assert results["args"]["reward_coef"] == 0.5 and list(results["eval"]) == ["clean", "color_hard", "camera:0.1"]
     assert "losses/reward" in EventAccumulator("runs/mine").Reload().Tags()["scalars"]
     head = scripts.open_checkpoint(Path("runs/mine"))["state"]["critic_optimizer"]

@@ -114,3 +114,14 @@ def test_a_grid_goes_on_with_its_runs_of_format_1(tmp_path):
     launch.check_same(stored, script.SCRIPT, wanted)
     with pytest.raises(launch.RunError, match="reward_gamma 0.999, not 0.99"):
         launch.check_same(stored, script.SCRIPT, wanted, ["--reward-gamma=0.99"])
+
+
+def test_a_grid_goes_on_with_an_ear_run_from_before_the_new_default(tmp_path):
+    stored, script = unpack("sac_dmc_ear", tmp_path, format=2), SCRIPTS[3]
+    wanted = stored["args"] | {"inverse_coef": 1.0, "variant": "code", "image_layout": "auto"}
+    launch.check_same(stored, script.SCRIPT, wanted)
+    resumed = script.parse_args(["--resume", "--run-dir", str(tmp_path), "--variant", "paper"])
+    assert resumed.inverse_coef == 0
+    stored["args"] |= {"variant": "paper", "image_layout": "auto"}  # a run of today that asked for it
+    with pytest.raises(launch.RunError, match="inverse_coef 0.0, not 1.0"):
+        launch.check_same(stored, script.SCRIPT, wanted)

@@ -155,3 +155,31 @@ def test_one_bad_command_stops_the_grid_before_it_starts(line, message, tmp_path
     with pytest.raises(launch.RunError, match=message):
         launch.launch([command(tmp_path / "run"), line], launch.Args())
     assert not list(tmp_path.iterdir())
+
+
+def test_a_grid_says_which_data_it_lacks_and_can_keep_the_replay(tmp_path, monkeypatch, capsys):
+    (tmp_path / "data/video_easy").mkdir(parents=True)
+    flags = f"--algo soda --eval-suites video_easy color_hard hard --data-dir {tmp_path}/data --run-dir {tmp_path}/run"
+    monkeypatch.setattr(launch, "run_locally", lambda jobs, _: started.extend(jobs))
+    started = []
+    launch.launch([f"python {ROOT}/sac_dmc_baselines.py {flags}"], launch.Args(keep_replay=True))
+    assert "benchmark.download davis colors places\n" in capsys.readouterr().out
+
+    (job,) = started
+    monkeypatch.setattr(launch.Job, "remaining", lambda _: [["-c", "pass"]])
+    (tmp_path / "run/replay").mkdir(parents=True)
+    job({})
+    assert (tmp_path / "run/replay").exists()
+    launch.Job(job.run_dir, job.commands)({})
+    assert not (tmp_path / "run/replay").exists()
+
+
+def test_srun_is_told_the_jobs_cores(tmp_path, monkeypatch):
+    (sbatch := tmp_path / "sbatch").write_text('#!/bin/sh\ncp "$1" "$0.seen"\nexit 1\n')
+    sbatch.chmod(0o755)
+    shutil.copy(sbatch, tmp_path / "srun")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with pytest.raises(launch.RunError, match="sbatch refused"):
+        launch.launch([command(tmp_path / "run")], launch.Args(slurm=True, slurm_cpus=6))
+    (srun,) = (line for line in (tmp_path / "sbatch.seen").read_text().splitlines() if line.startswith("srun"))
+    assert "--cpus-per-task=6" in srun
