@@ -72,7 +72,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
-RELEASES = (1798770902, 2144751738)  # checksums that tell our code from an edited copy
+RELEASES = (1798770902, 3231201784)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
@@ -2198,7 +2198,8 @@ class Recolored(Painted):
         source = f"a fixed set of {choices} draws" if choices else "drawn afresh, not the benchmark's 100 entries"
         self.metadata["suite"] = {"definition": f"floor, body and sky colours of standard deviation {std}, {source}"}
         if folder:
-            data = {"data": f"100 colours from {folder.resolve()}", "checksum": zlib.crc32(np.array(self.entries))}
+            checksum = zlib.crc32(np.array(self.entries).tobytes())
+            data = {"data": f"100 colours from {folder.resolve()}", "checksum": checksum}
             self.metadata["suite"] = {"definition": f"floor, body and sky colours of the benchmark's {suite}", **data}
 
     def choose(self) -> Sequence[np.ndarray]:

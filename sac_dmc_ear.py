@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 2453560445)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 400422998)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal[
@@ -1674,7 +1674,8 @@ class Recolored(Painted):
         source = f"a fixed set of {choices} draws" if choices else "drawn afresh, not the benchmark's 100 entries"
         self.metadata["suite"] = {"definition": f"floor, body and sky colours of standard deviation {std}, {source}"}
         if folder:
-            data = {"data": f"100 colours from {folder.resolve()}", "checksum": zlib.crc32(np.array(self.entries))}
+            checksum = zlib.crc32(np.array(self.entries).tobytes())
+            data = {"data": f"100 colours from {folder.resolve()}", "checksum": checksum}
             self.metadata["suite"] = {"definition": f"floor, body and sky colours of the benchmark's {suite}", **data}
 
     def choose(self) -> Sequence[np.ndarray]:

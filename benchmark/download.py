@@ -90,7 +90,7 @@ def read_colors(path: Path) -> np.ndarray:
     """The benchmark's 100 entries, as rows of floor, floor, body and sky. Its pickle is read as text, and never run."""
     file, strings = io.BytesIO(path.read_bytes()), []
     for _ in range(4):  # torch's old format has three small pickles before the content
-        strings = [value for opcode, value, _ in pickletools.genops(file) if opcode.name == "BINUNICODE"]
+        strings = [str(value) for opcode, value, _ in pickletools.genops(file) if opcode.name == "BINUNICODE"]
     keys = [text for text in strings if "_rgb" in text]  # the first entry spells them out, and the others repeat them
     colors = np.frombuffer("".join(text for text in strings if len(text) == 24).encode("latin1"), "<f8")
     order = [keys.index(key) for key in ("grid_rgb1", "grid_rgb2", "self_rgb", "skybox_rgb")]

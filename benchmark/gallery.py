@@ -13,6 +13,7 @@ import ppo_procgen_baselines as procgen
 
 from .analysis import Cell, play, run_tool, sheet
 from .evaluate import RandomAgent
+from .names import identity
 
 CONTROL_SUITES = {
     "clean": "clean (training)",

@@ -83,7 +83,7 @@ def path_of(name):
 def test_every_set_lands_where_its_reader_looks_and_is_fetched_once(server):
     server.download(*download.SETS)
     folders = {path.name for path in server.data.iterdir()}
-    assert folders == {"DAVIS", "places", "video_easy", "video_hard", "drawerworld"}
+    assert folders == {"DAVIS", "places", "video_easy", "video_hard", "colors", "drawerworld"}
     for name, count in (("DAVIS", 2), ("video_easy", 10), ("video_hard", 100)):
         videos = sac_dmc_baselines.Videos(str(server.data), name, 1000)
         assert (videos.count, videos.about["stand_in"]) == (count, False)

@@ -254,7 +254,7 @@ def test_the_leaderboard_ranks_by_the_hard_suites_and_counts_each_task_once(runs
     assert [[cell.split(" [")[0] for cell in row] for row in rows] == [
         ["b", "1", "500", "500", "400", "450", "–"],
         ["a", "2", "800", "300", "500", "400", "2.50"],
-        ["lacks a task", "1", "–", "–", "–", "–", "–"],
+        ["lacks a task (not ranked)", "1", "–", "–", "–", "–", "–"],
         ["doing nothing", "", "150", "150", "150", "150", "–"],
         ["random policy", "", "20", "20", "20", "20", "–"],
     ]
