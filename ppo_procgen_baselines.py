@@ -68,7 +68,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "ppo_procgen_baselines"
-RELEASES = (2309767376, 2272637858)  # checksums that tell our code from an edited copy
+RELEASES = (2309767376, 520026755)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 
@@ -1842,6 +1842,10 @@ def prepare_machine(args: Args) -> None:
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow a CPU
     warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy notices that
     cuda = device_and_dtype(args)[0].type == "cuda"
+    libc = ctypes.CDLL(None)
+    if not cuda and hasattr(libc, "mallopt"):  # keep freed memory, or each large tensor pays for its page faults again
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
     built_for = torch.version.cuda
     # device_count asks the driver's NVML, which answers even when the driver is too old for this build.
     if args.cuda and not cuda and (torch.cuda.device_count() if built_for else glob.glob("/dev/nvidia[0-9]*")):
