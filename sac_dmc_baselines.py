@@ -72,7 +72,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
-RELEASES = (1798770902, 2536170525)  # checksums that tell our code from an edited copy
+RELEASES = (1798770902, 1421326266)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
@@ -1699,19 +1699,19 @@ def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:
 
 
 @torch.no_grad()
-def feature_spread(agent: Agent, frames: Tensor) -> float:
-    """How much the features differ between these stacks, as a share of their size. Dropout adds nothing to it."""
-    features = agent.eval().encoder(agent.see(frames))
-    return (features.var(0).mean() / (features.square().mean() + 1e-30)).sqrt().item()
+def code_spread(learner: SAC, frames: Tensor) -> float:
+    """How much the critic's code, which lies in [-1, 1], differs between these stacks. Dropout adds nothing to it."""
+    agent = learner.eval().agent
+    return learner.critic.project(agent.encoder(agent.see(frames))).var(0).mean().sqrt().item()
 
 
 def watch_for_collapse(learner: SAC, run: "Run") -> None:
     replay = run.parts["replay"]
     ends = torch.linspace(replay.oldest, replay.count - 1, 32, dtype=torch.float64).long()
     frames = replay.frames_before(ends, torch.arange(replay.stack - 1, -1, -1)).flatten(1, 2)
-    spread = feature_spread(learner.agent, frames)
-    run.writer.add_scalar("charts/feature_spread", spread, learner.updates)
-    if spread < 0.01 and (frames != frames[0]).any():
+    spread = code_spread(learner, frames)
+    run.writer.add_scalar("charts/code_spread", spread, learner.updates)
+    if spread < 0.05 and learner.updates >= 750 and (frames != frames[0]).any():
         say_once(f"warning: the features have collapsed: they hardly vary with the frame. {learner.cure_for_collapse}")
 
 

@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 2020130411)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 3804247670)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal[
@@ -112,7 +112,7 @@ class Args:
     inverse_coef: float = 1.0
     """the weight of the authors' inverse-dynamics loss; 0 under `--variant paper`, or when α, β and γ are all 0"""
     variant: Literal["code", "paper"] = field(default="code", kw_only=True)
-    """add that loss, as the authors' release does, or keep to Eq. 6 as printed, whose features can collapse"""
+    """have that loss and Eq. 3 as the authors' release does, or the equations as printed, whose features collapse"""
     aug_strength: float = 1.0
     """scales the number of random boxes and the spread of the colour jitter; 0 for neither"""
     target_aug_share: float = 0.2
@@ -128,7 +128,7 @@ class Args:
     residual_block: bool = field(default=False, kw_only=True)
     """add the block's output to its input, so that the EAF starts as the whole feature and the ESF near 0"""
     consistency_coef: float = field(default=0.0, kw_only=True)
-    """the weight of the squared distance between the EAFs of two views, which the authors' release has (0.1)"""
+    """the weight of one more squared distance between the EAFs of two views"""
     strong_augs: tuple[StrongAug, ...] = field(default=(), kw_only=True)
     """train a student, which acts in tests, to imitate the agent under these augmentations; they share each batch"""
     student_learning_rate: float = field(default=5e-4, kw_only=True)
@@ -418,6 +418,12 @@ def reconstruction_loss(eaf: Tensor, esf: Tensor, opposite: Tensor) -> Tensor:
     return F.mse_loss((eaf_t + esf_next).float(), f_t.float()) + F.mse_loss((eaf_next + esf_t).float(), f_next.float())
 
 
+def released_reconstruction_loss(eaf: Tensor, esf: Tensor, opposite_eaf: Tensor) -> Tensor:
+    """Eq. 3 as the authors' release computes it: the opposite views' EAF takes the place of their whole feature."""
+    pull = F.mse_loss(opposite_eaf.float(), eaf.float()) + F.mse_loss(opposite_eaf.float(), esf.float())
+    return reconstruction_loss(eaf, esf, opposite_eaf) + 0.2 * pull
+
+
 class ActionConditionedPredictor(nn.Module):
     """Eq. 4: the next feature map, from this one and the action, which is tiled as channels."""
 
@@ -680,7 +686,7 @@ class EAR(SAC):
     """The critic's projection is P^q, so the target's, which follows it, is P^t."""
 
     agent_class = FactorizingAgent
-    cure_for_collapse = "Keep or raise --inverse-coef, which --variant paper sets to 0, or lower --recon-coef."
+    cure_for_collapse = "Start again with --variant code and its --inverse-coef 1, or lower --recon-coef."
     agent: FactorizingAgent
     target_encoder: FactorizingEncoder
 
@@ -738,7 +744,11 @@ class EAR(SAC):
         if args.recon_coef or args.consistency_coef:
             other = encoder.base(opposite)
         if args.recon_coef:  # Eq. 3
-            terms["reconstruction"] = args.recon_coef, reconstruction_loss(parts["eaf"], parts["esf"], other)
+            if args.variant == "paper":
+                l_recon = reconstruction_loss(parts["eaf"], parts["esf"], other)
+            else:
+                l_recon = released_reconstruction_loss(parts["eaf"], parts["esf"], encoder.fac(other))
+            terms["reconstruction"] = args.recon_coef, l_recon
         if args.ess_coef:  # Eq. 4 and 5. `ess_on` is "eaf", except in Table 6.
             prediction = self.predictor(project(self.acp(now[args.ess_on], batch.action)))
             goal = next_code if args.ess_on == "eaf" else self.target_critic.project(momentum[args.ess_on])
@@ -746,7 +756,7 @@ class EAR(SAC):
         if args.inverse_coef:  # from the authors' release: the codes of both steps must give the action away
             guess = self.inverse(torch.cat(project(parts["eaf"]).chunk(2), dim=1))
             terms["inverse_dynamics"] = args.inverse_coef, F.mse_loss(guess, batch.action)
-        if args.consistency_coef:  # from the release too
+        if args.consistency_coef:  # beyond the paper
             terms["consistency"] = args.consistency_coef, F.mse_loss(parts["eaf"].float(), encoder.fac(other).float())
         for name, (weight, term) in terms.items():  # Eq. 6
             losses["critic"] = losses["critic"] + weight * term
@@ -1258,19 +1268,19 @@ def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:
 
 
 @torch.no_grad()
-def feature_spread(agent: Agent, frames: Tensor) -> float:
-    """How much the features differ between these stacks, as a share of their size. Dropout adds nothing to it."""
-    features = agent.eval().encoder(agent.see(frames))
-    return (features.var(0).mean() / (features.square().mean() + 1e-30)).sqrt().item()
+def code_spread(learner: SAC, frames: Tensor) -> float:
+    """How much the critic's code, which lies in [-1, 1], differs between these stacks. Dropout adds nothing to it."""
+    agent = learner.eval().agent
+    return learner.critic.project(agent.encoder(agent.see(frames))).var(0).mean().sqrt().item()
 
 
 def watch_for_collapse(learner: SAC, run: "Run") -> None:
     replay = run.parts["replay"]
     ends = torch.linspace(replay.oldest, replay.count - 1, 32, dtype=torch.float64).long()
     frames = replay.frames_before(ends, torch.arange(replay.stack - 1, -1, -1)).flatten(1, 2)
-    spread = feature_spread(learner.agent, frames)
-    run.writer.add_scalar("charts/feature_spread", spread, learner.updates)
-    if spread < 0.01 and (frames != frames[0]).any():
+    spread = code_spread(learner, frames)
+    run.writer.add_scalar("charts/code_spread", spread, learner.updates)
+    if spread < 0.05 and learner.updates >= 750 and (frames != frames[0]).any():
         say_once(f"warning: the features have collapsed: they hardly vary with the frame. {learner.cure_for_collapse}")
 
 

@@ -18,6 +18,6 @@ method ear_sep_recon sac_dmc_ear.py --ess-coef 0
 method ear_recon_ess sac_dmc_ear.py --sep-coef 0
 method ear_sep_ess sac_dmc_ear.py --recon-coef 0
 method ear sac_dmc_ear.py
-method ear_as_printed sac_dmc_ear.py --variant paper # `ear` less the inverse-dynamics loss
+method ear_as_printed sac_dmc_ear.py --variant paper # no inverse dynamics, and Eq. 3 as in the paper
 
 run_grid --paper ear_table5

@@ -113,7 +113,8 @@ def settings_of(results: dict[str, Any]) -> dict[str, Any]:
     settings["training_data"] = (results["data"]["training"] or {}).get("data")
     settings["env_kwargs"] = json.dumps(json.loads(settings["env_kwargs"]), sort_keys=True)
     if script == "sac_dmc_ear":
-        del settings["variant"]  # it only sets inverse_coef
+        if not settings["recon_coef"]:  # the variant then only sets inverse_coef
+            settings["variant"] = "paper"
         settings["algo"] = "recipe" if settings["strong_augs"] else "ear"
     if not re.search(r"-v\d|:", results["env_id"]) or "drawerworld" in results["env_id"]:
         settings.pop("image_layout", None)  # our own frames are read in one way only

@@ -308,7 +308,11 @@ def test_vais_policy_sees_only_what_the_frozen_mask_lets_through():
 
 @pytest.mark.parametrize("algo", sac.ALGORITHMS)
 def test_each_resumes_on_the_real_task_as_if_never_stopped(algo, tmp_path):
-    flags = TINY_CONTROL + f"--algo {algo} " + {"vai": TINY_VAI, "soda": "--aux-batch-size 8 "}.get(algo, "")
+    flags = (
+        TINY_CONTROL
+        + f"--algo {algo} --action-repeat 8 "
+        + {"vai": TINY_VAI, "soda": "--aux-batch-size 8 "}.get(algo, "")
+    )
     whole = train(sac, flags + "--total-timesteps 16", tmp_path / "whole")
     train(sac, flags + "--total-timesteps 12", tmp_path / "parts")
     assert train(sac, "--resume --total-timesteps 16", tmp_path / "parts")["eval"] == whole["eval"]

@@ -39,13 +39,15 @@ def cosine(a, b):
     [
         ("sep_coef", "separation", "eaf"),
         ("recon_coef", "reconstruction", "eaf"),
+        ("recon_coef", "reconstruction", "code"),
         ("inverse_coef", "inverse_dynamics", "eaf"),
         ("consistency_coef", "consistency", "eaf"),
         *[("ess_coef", "state_shift", on) for on in ("eaf", "base", "esf")],
     ],
 )
 def test_each_loss_and_its_route_are_equations_1_to_6(coef, term, on):
-    learner = small(ear, **NOTHING | {coef: 30.0}, ess_on=on, dropout=0.0)
+    variant, on = ("code", "eaf") if on == "code" else ("paper", on)
+    learner = small(ear, **NOTHING | {coef: 30.0}, ess_on=on, dropout=0.0, variant=variant)
     batch, encoder, project = batch_for(ear, learner), learner.agent.encoder, learner.critic.project
     grads, logs = gradients(learner, batch, False)
 
@@ -60,6 +62,11 @@ def test_each_loss_and_its_route_are_equations_1_to_6(coef, term, on):
         momentum["esf"] = momentum["base"] - momentum["eaf"]
     if term == "separation":
         loss = cosine(F.adaptive_avg_pool2d(eaf_t, 1).flatten(1), F.adaptive_avg_pool2d(esf_t, 1).flatten(1)).abs()
+    elif variant == "code":  # the release's six terms
+        other_t, other_next = encoder.fac(encoder.late(encoder.early(opposite))).split(8)
+        loss = (eaf_t + esf_next - other_t) ** 2 + (eaf_next + esf_t - other_next) ** 2
+        for own, other in (eaf_t, other_t), (eaf_next, other_next), (esf_t, other_t), (esf_next, other_next):
+            loss = loss + 0.1 * (own - other) ** 2
     elif term == "reconstruction":
         other_t, other_next = encoder.late(encoder.early(opposite)).split(8)
         loss = (eaf_t + esf_next - other_t) ** 2 + (eaf_next + esf_t - other_next) ** 2

@@ -2,6 +2,7 @@
 
     python docs/short/sac_ear.py --env-id walker-walk
 
+It follows the authors' release in Eq. 3 and in one more loss, because the printed equations collapse the features.
 It tests on the task that it trained on. sac_dmc_ear.py, the same method, also has the paper's colours and videos.
 """
 
@@ -49,7 +50,7 @@ class Args:
     ess_coef: float = 0.2
     """γ, the weight of the state-shift loss"""
     inverse_coef: float = 1.0
-    """the weight of the inverse-dynamics loss of the authors' release, without which the features can collapse"""
+    """the weight of the inverse-dynamics loss of the authors' release"""
     num_convs: int = 11
     """convolutions in the encoder"""
     num_filters: int = 32
@@ -308,8 +309,11 @@ class EAR(nn.Module):
         l_rl = sum(F.mse_loss(q, target) for q in self.critic(eaf_t, action))
 
         l_sep = F.cosine_similarity(eaf_t.mean((2, 3)), esf_t.mean((2, 3))).abs().mean()  # Eq. 2
-        f_t, f_next = self.encoder.base(a2[:, :-3]), self.encoder.base(a1[:, 3:])  # of A₂(o_t) and A₁(o_t+1)
+        # Eq. 3 has the whole features of A₂(o_t) and A₁(o_t+1) as its goals. The authors' release has their EAFs.
+        opposite, _ = self.encoder(torch.cat([a2[:, :-3], a1[:, 3:]]))
+        f_t, f_next = opposite.chunk(2)
         l_recon = F.mse_loss(eaf_t + esf_next, f_t) + F.mse_loss(eaf_next + esf_t, f_next)  # Eq. 3
+        l_recon = l_recon + 0.2 * (F.mse_loss(opposite, eaf) + F.mse_loss(opposite, esf))  # the release's other terms
         tiled = action[:, :, None, None].expand(-1, -1, *eaf_t.shape[2:])
         predicted = self.acp(torch.cat([eaf_t, tiled], dim=1))  # Eq. 4
         l_ss = -F.cosine_similarity(self.predictor(project(predicted)), goal).mean()  # Eq. 5

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import os
 import re
@@ -48,10 +49,20 @@ def dry_run(name, *flags):
 
 
 @cache
-def commands_of(line):
-    """Grids share many commands, and each is parsed once."""
+def parsed(line):
     (job,) = launch.read_jobs([line])
-    return job.run_dir, job.commands
+    return job.commands[0][1]
+
+
+def commands_of(line):
+    """Most commands differ only in their seed and their folder, so the rest of each is parsed once."""
+    words = shlex.split(line)
+    own = {}
+    for flag, kind, filler in ("--seed", int, "1"), ("--run-dir", Path, "run"):
+        if flag in words:
+            at = words.index(flag) + 1
+            own[flag[2:].replace("-", "_")], words[at] = kind(words[at]), filler
+    return own["run_dir"].absolute(), [(shlex.split(line)[1:], dataclasses.replace(parsed(shlex.join(words)), **own))]
 
 
 def jobs_of(name, *flags):

@@ -18,12 +18,19 @@ import ppo_procgen_sar
 from benchmark import egl, launch
 
 ROOT = Path(__file__).parents[2]
-TINY = "--num-envs 2 --num-steps 8 --num-minibatches 1 --update-epochs 1 --eval-episodes 1 --eval-suites test --no-cuda"
+TINY = "--num-envs 2 --num-steps 8 --num-minibatches 1 --update-epochs 1 --eval-episodes 1 --no-cuda"
+TINY += " --env-id toys:Side-v0 --no-compile"
+
+
+@pytest.fixture(autouse=True)
+def toys_for_the_jobs(monkeypatch):
+    """A job on Procgen spends seconds on opening it. The smoke run in test_grids.py launches those."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
 
 
 def command(run_dir, steps=16, flags=""):
     script, run_dir = shlex.quote(str(ROOT / "ppo_procgen_sar.py")), shlex.quote(str(run_dir))
-    return f"python {script} {TINY} --no-compile --total-timesteps {steps} --run-dir {run_dir} {flags}"
+    return f"python {script} {TINY} --total-timesteps {steps} --run-dir {run_dir} {flags}"
 
 
 @pytest.fixture(scope="module")
