@@ -72,7 +72,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_baselines"
-RELEASES = (1798770902, 1421326266)  # checksums that tell our code from an edited copy
+RELEASES = (1798770902, 2151970370)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 StrongAug = Literal["conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"]
@@ -489,7 +489,6 @@ class SAC(Learner):
     """Soft actor-critic from pixels. The encoder is the critic's, so the actor's loss leaves it alone."""
 
     agent_class = Agent
-    cure_for_collapse = "Lower the weight of an auxiliary loss, or --learning-rate."
 
     def __init__(self, args: Args, obs_shape: Sequence[int], action_dim: int) -> None:
         super().__init__(args)
@@ -579,7 +578,10 @@ class SAC(Learner):
         if self.updates % (50 * self.args.policy_frequency) == 1:  # reading a loss waits for the device
             run.log_losses(logs)
         if self.updates % 250 == 0:
-            watch_for_collapse(self, run)
+            self.log_spread(run, code_spread(self, run.parts["replay"]))
+
+    def log_spread(self, run: "Run", spread: float) -> None:
+        run.writer.add_scalar("charts/code_spread", spread, self.updates)
 
 
 # ---------------------------------------- Plain SAC ----------------------------------------
@@ -1699,20 +1701,12 @@ def catch_up(learner: SAC, replay: Replay, run: "Run") -> None:
 
 
 @torch.no_grad()
-def code_spread(learner: SAC, frames: Tensor) -> float:
-    """How much the critic's code, which lies in [-1, 1], differs between these stacks. Dropout adds nothing to it."""
-    agent = learner.eval().agent
-    return learner.critic.project(agent.encoder(agent.see(frames))).var(0).mean().sqrt().item()
-
-
-def watch_for_collapse(learner: SAC, run: "Run") -> None:
-    replay = run.parts["replay"]
+def code_spread(learner: SAC, replay: Replay) -> float:
+    """How much the critic's code, which lies in [-1, 1], differs between 32 states. Dropout adds nothing to it."""
     ends = torch.linspace(replay.oldest, replay.count - 1, 32, dtype=torch.float64).long()
     frames = replay.frames_before(ends, torch.arange(replay.stack - 1, -1, -1)).flatten(1, 2)
-    spread = code_spread(learner, frames)
-    run.writer.add_scalar("charts/code_spread", spread, learner.updates)
-    if spread < 0.05 and learner.updates >= 750 and (frames != frames[0]).any():
-        say_once(f"warning: the features have collapsed: they hardly vary with the frame. {learner.cure_for_collapse}")
+    agent = learner.eval().agent
+    return learner.critic.project(agent.encoder(agent.see(frames))).var(0).mean().sqrt().item()
 
 
 # ---------------------------------------- Environments ----------------------------------------
