@@ -75,12 +75,11 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 284648226)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 423025621)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
-StrongAug = Literal[
-    "none", "jitter", "jitter_overlay", "conv", "overlay", "conv_overlay", "rotate", "shift", "rotate_shift"
-]
+Looks = Literal["none", "jitter", "overlay", "jitter_overlay", "paste", "jitter_paste", "conv", "conv_overlay"]
+StrongAug = Literal[Looks, "rotate", "shift", "rotate_shift"]
 
 
 @dataclass
@@ -1151,6 +1150,28 @@ def strong_view(obs: Tensor, places: Places, args: Args) -> Tensor:
 # ---------------------------------------- Our recipe ----------------------------------------
 
 
+def random_scenes(count: int, channels: int, size: int, device: torch.device) -> Tensor:
+    """Smooth coloured noise behind up to 25 rectangles, as (count, channels, size, size) in [0, 1]."""
+    noise = F.interpolate(torch.rand((count, channels, 6, 6), device=device), size, mode="bilinear")
+    centres, extents = size * torch.rand((2, 2, count, 25, 1), device=device)
+    rows, columns = (torch.arange(size, device=device) - centres).abs() < extents**2 / (3 * size)  # (count, 25, size)
+    numbers = torch.arange(1, 26, device=device, dtype=torch.uint8)[:, None]
+    drawn = numbers <= torch.randint(26, (count, 1, 1), device=device)
+    uppermost = ((numbers * (rows & drawn))[..., None] * columns[:, :, None]).amax(1, keepdim=True)  # 0 for none
+    colors = torch.rand((count, channels, 26), device=device)
+    painted = colors.gather(2, uppermost.flatten(2).long().expand(-1, channels, -1)).view_as(noise)
+    return torch.where(uppermost > 0, painted, noise)
+
+
+def paste(obs: Tensor, background: Tensor) -> Tensor:
+    """Keeps what differs from one (C, H, W) `background` in each uint8 stack, and puts a scene behind it."""
+    channels, size, _ = background.shape
+    frames = obs.unflatten(1, (-1, channels))  # (B, stack, C, H, W)
+    foreground = (frames.short() - background).abs().amax(2, keepdim=True) > 30
+    scenes = (255 * random_scenes(len(obs), channels, size, obs.device)).to(torch.uint8)
+    return torch.where(foreground, frames, scenes[:, None]).flatten(1, 2)
+
+
 class TeachingAgent(FactorizingAgent):
     """Explores by itself, and leaves tests to its student."""
 
@@ -1175,6 +1196,21 @@ class Recipe(EAR):
         super().__init__(args, obs_shape, action_dim)
         self.places = Places()
         self.add_player("student", self.agent.student.parameters(), args.student_learning_rate)
+        self.pastes = any("paste" in kind for kind in args.strong_augs)
+        if self.pastes:
+            frame_shape = obs_shape[0] // args.frame_stack, *obs_shape[1:]
+            self.background = nn.Buffer(torch.zeros(frame_shape, dtype=torch.uint8))
+
+    def update(self, replay: Replay) -> Losses:
+        if self.pastes and self.updates % 500 == 0:  # with a still camera, each pixel's median is the background
+            self.background.copy_(replay.read(replay.frames, replay.draw(256)).median(0).values)
+        return super().update(replay)
+
+    def pasted(self, obs: Tensor) -> Tensor:
+        """Pastes the shares that name it. This comes before the crop or the shift, which move the background."""
+        kinds = self.args.strong_augs
+        shares = zip(kinds, obs.tensor_split(len(kinds)), strict=True)
+        return torch.cat([paste(part, self.background) if "paste" in kind else part for kind, part in shares])
 
     def load_data(self) -> dict[str, Any] | None:
         overlay = any("overlay" in kind for kind in self.args.strong_augs)
@@ -1190,7 +1226,8 @@ class Recipe(EAR):
         return strong_view(torch.cat(parts), self.places, self.args)
 
     def control_losses(self, batch: Batch, eaf: Tensor, target: Tensor, train_actor: bool) -> tuple[Losses, Losses]:
-        student, view = self.agent.student, self.student_view(self.pixels(batch.obs))
+        student = self.agent.student
+        view = self.student_view(self.pixels(self.pasted(batch.obs)))
         with torch.no_grad():
             lesson = self.agent.actor(eaf).mean.tanh()
         imitation = F.mse_loss(student.actor(student.encoder(view)).mean.tanh(), lesson)

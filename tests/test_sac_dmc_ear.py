@@ -1,8 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import TINY_CONTROL, batch_for, close, count, flat, gradient_of, gradients, small, train, update
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sac_dmc_baselines as baselines
 import sac_dmc_ear as ear
@@ -129,6 +132,31 @@ def test_each_share_of_the_students_batch_gets_its_own_augmentation():
     assert all(part.std((2, 3)).min() > 0.005 for part in (overlaid, both))
 
 
+def test_pasting_keeps_what_moves_in_the_replay_and_replaces_the_rest(tmp_path):
+    learner = small(ear, recipe=True, augmentation="none", strong_augs=("none", "paste"), run_dir=str(tmp_path))
+    replay, room = ear.Replay(learner.args, ((9, 21, 21), 2), learner.device), torch.randint(100, (3, 21, 21)).byte()
+    for age in range(21):  # a bright column crosses the room, and a faint one follows it
+        frame = room.clone()
+        frame[0, :, age], frame[:, :, age - 1] = 255, room[:, :, age - 1] + 30
+        replay.append(frame.numpy(), [0.0] * 4, age)
+    learner.update(replay)
+    assert torch.equal(learner.background, room)
+
+    obs = replay.sample(1).obs.expand(64, -1, -1, -1)
+    plain, pasted = learner.pasted(obs).chunk(2)
+    kept = (pasted == obs[0]).all(0).unflatten(0, (3, 3))
+    assert torch.equal(plain, obs[:32])
+    assert torch.equal(kept, (obs[0, ::3] == 255)[:, None].expand_as(kept))
+
+
+def test_scenes_have_noise_and_up_to_25_flat_rectangles():
+    torch.manual_seed(0)
+    scenes = ear.random_scenes(200, 3, 48, torch.device("cpu"))
+    flat_colors = [(scene.flatten(1).unique(dim=1, return_counts=True)[1] > 25).sum() for scene in scenes]
+    assert min(flat_colors) == 0 and 8 < max(flat_colors) <= 25
+    assert scenes.min() >= 0 and scenes.max() <= 1 and close(scenes.mean(), 0.5, 0.05)
+
+
 def test_the_cpus_dropout_is_fair_and_independent():
     torch.manual_seed(0)
     x = torch.ones(101, 7, 13, 13).contiguous(memory_format=torch.channels_last)
@@ -200,9 +228,32 @@ def test_acting_is_deterministic_and_leaves_the_agent_alone():
     assert not torch.equal(flat(learner.agent.buffers()), before)
 
 
-def test_features_do_not_collapse_on_the_real_task(tmp_path):
-    results = train(ear, TINY_CONTROL + "color_hard video_easy --total-timesteps 300 --episode-length 400", tmp_path)
-    assert "not the benchmark's 100 entries" in results["data"]["eval"]["color_hard"]["definition"]
-    agent, frames = ear.load_agent(tmp_path), ear.load_tensors(tmp_path / "replay/0.pt")[0][:300]
-    parts = agent.encoder.factorize(agent.see(frames.view(100, 9, 19, 19)))
-    assert min(parts[name].std(0).mean() for name in ("eaf", "esf")) > 1e-3
+def test_before_rewards_come_the_printed_equations_collapse_the_code_and_the_default_does_not(tmp_path):
+    flags = "--env-id finger-spin --action-repeat 4 --episode-length 100 --image-size 28 --frame-stack 2 --preset sar "
+    flags += "--num-convs 3 --hidden-dim 64 --batch-size 16 --learning-starts 250 --total-timesteps 250 "
+    spreads = []
+    for name, variant in ("default", ""), ("printed", "--variant paper"):
+        train(ear, TINY_CONTROL + flags + variant, tmp_path / name)
+        (logged,) = EventAccumulator(str(tmp_path / name)).Reload().Scalars("charts/code_spread")
+        spreads.append(logged.value)
+    assert spreads[0] > 0.25 > 0.15 > spreads[1]
+
+
+@pytest.mark.parametrize(
+    "settings, constant, updates, warnings",
+    [({}, True, 750, 1), ({}, False, 750, 0), ({}, True, 250, 0), (NOTHING, True, 750, 0)],
+    ids=["collapsed", "healthy", "too early to tell", "no loss to blame"],
+)
+def test_a_collapse_is_named_once_with_its_cure_whatever_dropout_adds(
+    settings, constant, updates, warnings, tmp_path, capsys
+):
+    learner = small(ear, **settings, run_dir=str(tmp_path))
+    replay = ear.Replay(learner.args, ((9, 25, 25), 2), learner.device)
+    for frames in batch_for(ear, learner, 40).obs.numpy():
+        replay.append(frames, [0.0] * 4, age=0)
+    with torch.no_grad():
+        learner.agent.encoder.early[0].weight *= 0 if constant else 10
+    ear.say_once.cache_clear()
+    for learner.updates in updates, updates + 250:
+        learner.log(mock.Mock(parts={"replay": replay}), {})
+    assert capsys.readouterr().out.count("Start again with --variant code") == warnings
