@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 423025621)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 3896455216)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 Looks = Literal["none", "jitter", "overlay", "jitter_overlay", "paste", "jitter_paste", "conv", "conv_overlay"]
@@ -915,7 +915,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sar": {"num_convs": 3, "feature_dim": 50, "augmentation": "none", "buffer_size": 100_000},
     "ear": {"num_convs": 11, "feature_dim": 100, "augmentation": "crop", "buffer_size": 500_000},
 }
-RECIPE: dict[str, Any] = {"strong_augs": ("none", "jitter", "overlay", "jitter_overlay", "rotate", "shift")}
+RECIPE: dict[str, Any] = {"strong_augs": ("none", "paste", "jitter_paste", "jitter_paste")}
 RECIPE |= {"exp_name": "recipe", "factorize": False, "aug_strength": 0.0}
 RECIPE |= {"sep_coef": 0.0, "recon_coef": 0.0, "ess_coef": 0.0}
 # The defaults of `Args` that a preset or a task replaces. Edit one there, and your value wins over both.
@@ -1163,6 +1163,13 @@ def random_scenes(count: int, channels: int, size: int, device: torch.device) ->
     return torch.where(uppermost > 0, painted, noise)
 
 
+def background_of(frames: Tensor) -> Tensor:
+    """What a still camera sees without the body. The median over space removes the parts that never move."""
+    usual, reach = frames.median(0).values, frames.shape[-1] // 8
+    windows = F.pad(usual, [reach] * 4, mode="replicate").unfold(1, 2 * reach + 1, 1).unfold(2, 2 * reach + 1, 1)
+    return windows.flatten(3).median(3).values
+
+
 def paste(obs: Tensor, background: Tensor) -> Tensor:
     """Keeps what differs from one (C, H, W) `background` in each uint8 stack, and puts a scene behind it."""
     channels, size, _ = background.shape
@@ -1202,8 +1209,8 @@ class Recipe(EAR):
             self.background = nn.Buffer(torch.zeros(frame_shape, dtype=torch.uint8))
 
     def update(self, replay: Replay) -> Losses:
-        if self.pastes and self.updates % 500 == 0:  # with a still camera, each pixel's median is the background
-            self.background.copy_(replay.read(replay.frames, replay.draw(256)).median(0).values)
+        if self.pastes and self.updates % 500 == 0:
+            self.background.copy_(background_of(replay.read(replay.frames, replay.draw(256))))
         return super().update(replay)
 
     def pasted(self, obs: Tensor) -> Tensor:

@@ -17,6 +17,6 @@ method madi sac_dmc_baselines.py --algo madi --mask-filters 4
 method sar sac_dmc_sar.py
 method ear_no_losses "${small_ear[@]}" "${no_losses[@]}"
 method ear "${small_ear[@]}"
-method recipe sac_dmc_ear.py --recipe
+method recipe "${small_recipe[@]}"
 
 run_grid --leaderboard

@@ -30,7 +30,7 @@ method sar sac_dmc_sar.py "${small[@]}"
 method ear "${small_ear[@]}" "${small[@]}"
 
 only_on cartpole-balance clean 8000
-method recipe sac_dmc_ear.py --recipe "${small[@]}" "${frozen[@]}"
+method recipe "${small_recipe[@]}" "${small[@]}" "${frozen[@]}"
 
 only_on cartpole-balance clean 4000
 for algo in dr curl sada; do

@@ -7,6 +7,7 @@ small=(
     --eval-every 2000 --eval-envs 1
 )
 small_ear=(sac_dmc_ear.py --variant paper --dropout 0 --augmentation shift)
+small_recipe=(sac_dmc_ear.py --recipe --strong-augs none jitter overlay jitter_overlay rotate shift)
 no_losses=(--sep-coef 0 --recon-coef 0 --ess-coef 0)
 # What the generalization grid adds, chosen in the same way.
 frozen=(--eval-every 0 --gamma 0.93 --init-alpha 0.5 --tau 0.2 --encoder-tau 0.2 --policy-frequency 1 --target-network-frequency 1)

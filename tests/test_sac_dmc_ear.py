@@ -132,12 +132,15 @@ def test_each_share_of_the_students_batch_gets_its_own_augmentation():
     assert all(part.std((2, 3)).min() > 0.005 for part in (overlaid, both))
 
 
-def test_pasting_keeps_what_moves_in_the_replay_and_replaces_the_rest(tmp_path):
+def test_pasting_keeps_the_body_with_its_still_parts_and_replaces_the_room(tmp_path):
     learner = small(ear, recipe=True, augmentation="none", strong_augs=("none", "paste"), run_dir=str(tmp_path))
-    replay, room = ear.Replay(learner.args, ((9, 21, 21), 2), learner.device), torch.randint(100, (3, 21, 21)).byte()
-    for age in range(21):  # a bright column crosses the room, and a faint one follows it
+    replay = ear.Replay(learner.args, ((9, 21, 21), 2), learner.device)
+    room = torch.tensor([20, 50, 80], dtype=torch.uint8)[:, None, None].repeat(1, 21, 21)
+    room[:, 15:] += 70  # the floor
+    for age in range(21):  # a bright column crosses the room, a faint one follows it, and a hinge stays
         frame = room.clone()
-        frame[0, :, age], frame[:, :, age - 1] = 255, room[:, :, age - 1] + 30
+        frame[:, :, age - 1] += 30
+        frame[0, :, age] = frame[0, 5:7, 5:7] = 255
         replay.append(frame.numpy(), [0.0] * 4, age)
     learner.update(replay)
     assert torch.equal(learner.background, room)
