@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 3896455216)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 2718241925)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 Looks = Literal["none", "jitter", "overlay", "jitter_overlay", "paste", "jitter_paste", "conv", "conv_overlay"]
@@ -1163,6 +1163,15 @@ def random_scenes(count: int, channels: int, size: int, device: torch.device) ->
     return torch.where(uppermost > 0, painted, noise)
 
 
+def random_videos(count: int, length: int, channels: int, size: int, device: torch.device) -> Tensor:
+    """(count, length, channels, size, size). Each has its own share of colour, of grain and of change over time."""
+    scenes = random_scenes(count * length, channels, size, device).unflatten(0, (count, length))
+    saturation, grain, change = torch.rand((3, count, 1, 1, 1, 1), device=device)
+    grey = scenes.mean(2, keepdim=True)
+    scenes = grey.lerp(scenes, saturation) + 0.15 * grain * torch.randn_like(grey)
+    return scenes[:, :1].lerp(scenes, change).clamp(0, 1)
+
+
 def background_of(frames: Tensor) -> Tensor:
     """What a still camera sees without the body. The median over space removes the parts that never move."""
     usual, reach = frames.median(0).values, frames.shape[-1] // 8
@@ -1171,12 +1180,12 @@ def background_of(frames: Tensor) -> Tensor:
 
 
 def paste(obs: Tensor, background: Tensor) -> Tensor:
-    """Keeps what differs from one (C, H, W) `background` in each uint8 stack, and puts a scene behind it."""
+    """Keeps what differs from one (C, H, W) `background` in each uint8 stack, and puts a video behind it."""
     channels, size, _ = background.shape
     frames = obs.unflatten(1, (-1, channels))  # (B, stack, C, H, W)
     foreground = (frames.short() - background).abs().amax(2, keepdim=True) > 30
-    scenes = (255 * random_scenes(len(obs), channels, size, obs.device)).to(torch.uint8)
-    return torch.where(foreground, frames, scenes[:, None]).flatten(1, 2)
+    videos = 255 * random_videos(len(frames), frames.shape[1], channels, size, obs.device)
+    return torch.where(foreground, frames, videos.to(torch.uint8)).flatten(1, 2)
 
 
 class TeachingAgent(FactorizingAgent):

@@ -160,6 +160,13 @@ def test_scenes_have_noise_and_up_to_25_flat_rectangles():
     assert scenes.min() >= 0 and scenes.max() <= 1 and close(scenes.mean(), 0.5, 0.05)
 
 
+def test_videos_range_from_still_to_changing_and_from_grey_to_colourful():
+    torch.manual_seed(0)
+    videos = ear.random_videos(200, 2, 3, 24, torch.device("cpu"))
+    for amount in videos.diff(dim=1).abs().mean((1, 2, 3, 4)), videos.std(2).mean((1, 2, 3)):
+        assert amount.min() < 0.01 < 0.12 < amount.max()
+
+
 def test_the_cpus_dropout_is_fair_and_independent():
     torch.manual_seed(0)
     x = torch.ones(101, 7, 13, 13).contiguous(memory_format=torch.channels_last)

@@ -82,7 +82,8 @@ def test_every_command_parses_and_the_grid_covers_its_table(name):
     jobs = jobs_of(name)
     assert {len(job.commands) for job in jobs} == {2}
     args = tyro.cli(report.Args, args=shlex.split(dry_run(name)[-1])[3:])
-    each = 1 if name in ("learning", "factorization") else len(args.tasks) * args.seeds
+    seeds = {job.commands[0][1].seed for job in jobs}
+    each = 1 if name == "learning" else len(args.tasks) * len(seeds)  # there, each method has a task of its own
     assert len(jobs) == len(args.methods) * each
     assert len({str(learning_settings(job)) for job in jobs}) == len(jobs)
     if name in SIZES:
