@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # In neither paper: does EAR learn a task whose first rewards come late, and as fast as without its losses?
-# The network is one that a CPU core trains in under 20 minutes. EAR keeps its default dropout.
+# The network is one that a CPU core trains in ten minutes. EAR keeps its default dropout.
 source "$(dirname "$0")/grid.sh"
 
-family=collapse seeds=2 first_seed=101 steps=12000 episodes=20 idle=true
+family=collapse seeds=2 first_seed=101 steps=7000 episodes=20 idle=true
 tasks=(finger-spin) suites=(clean) curve_suites=(clean)
 flags=(
     --fast-render --image-size 40 --frame-stack 2 --action-repeat 4 --episode-length 240 --augmentation shift

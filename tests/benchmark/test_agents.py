@@ -12,14 +12,21 @@ from benchmark import watch
 
 
 def test_the_agents_balance_the_pole_for_longer_than_doing_nothing(tmp_path, capsys):
-    watch.main(["--suites", "clean", "moderate", "--size", "40", "--out", str(tmp_path / "new/agents.gif")])
+    runs = "--runs", *(str(watch.AGENTS / name) for name in ("sac", "sar", "ear"))
+    watch.main([*runs, "--suites", "clean", "moderate", "--size", "40", "--out", str(tmp_path / "new/agents.gif")])
     printed = capsys.readouterr().out
     returns = dict(re.findall(r"(\w+), clean: return (\d+)", printed))
     assert returns.keys() == {"sac", "sar", "ear"} and min(map(int, returns.values())) > 150  # doing nothing has 122
     assert printed.count("moderate (stand-in)") == 3
     frames = iio.imread(tmp_path / "new/agents.gif")
     assert len(frames) > 150 / 12 and frames.shape[1:3] == (3 * (40 + 2 * watch.LINE + 2), 2 * 42)
-    assert sum(path.stat().st_size for path in watch.AGENTS.rglob("*")) < 10e6
+    assert sum(path.stat().st_size for path in watch.AGENTS.rglob("*")) < 16e6
+
+
+def test_both_fingers_spin_and_only_the_recipes_before_a_video(tmp_path, capsys):
+    watch.main(["--suites", "clean", "video_hard", "--out", str(tmp_path / "fingers.gif")])
+    drq, drq_video, recipe, recipe_video = map(int, re.findall(r"return (\d+)", capsys.readouterr().out))
+    assert min(drq, recipe) > 80 and recipe_video > 40 > drq_video  # a random policy has 0 to 3
 
 
 @pytest.mark.parametrize(

@@ -208,10 +208,10 @@ def table_rows(path):
     return [re.findall(r"\| *([^|]*?) *(?=\|)", line) for line in lines if line.startswith("| ")]
 
 
-@pytest.mark.parametrize("name, rows", [("generalization", 11), ("learning", 25)])
+@pytest.mark.parametrize("name, rows", [("generalization", 11), ("learning", 25), ("collapse", 4)])
 def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_path):
     done = grid(name, "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     rebuilt, documented = table_rows(tmp_path / "report.md"), table_rows(ROOT / "docs/results.md")
-    start = documented.index(rebuilt[0])
+    start = documented.index(rebuilt[1]) - 1  # two tables have the same header
     assert len(rebuilt) == 1 + rows and documented[start : start + len(rebuilt)] == rebuilt
