@@ -69,10 +69,12 @@ def run_list(runs: Sequence[Run], layout: Layout) -> Table:
     rows, numbers = [], []
     alike = {run.conditions: floors([each for each in runs if each.conditions == run.conditions]) for run in runs}
     shown = {(task, suite) for task, _, suite in layout.rows}
+    several_seeds = len({run.seed for run in runs}) > 1
     for run in sorted(runs, key=lambda run: (list(layout.methods).index(run.method), run.task, run.seed)):
+        name = f"{run.method}, seed {run.seed}" if several_seeds else run.method
         for test in (test for test in run.tests if (run.task, test["suite"]) in shown):
             known, absent = alike[run.conditions], {"return": np.nan, "error": np.nan}
-            tests = [test, *(known.get((name, run.task, test["suite"]), absent) for name in (RANDOM, IDLE))]
+            tests = [test, *(known.get((floor, run.task, test["suite"]), absent) for floor in (RANDOM, IDLE))]
             means, errors = (np.array([each[key] for each in tests]) for key in ("return", "error"))
             margins = means[0] - means[1:] - 3 * np.hypot(errors[0], errors[1:])
             verdict = MISSING if np.isnan(margins).any() else "yes" if margins.min() > 0 else "no"
@@ -82,7 +84,7 @@ def run_list(runs: Sequence[Run], layout: Layout) -> Table:
                 for mean, error in zip(means, errors, strict=True)
             ]
             cells[0] += "‡" * (test["stand_in"] or run.trained_on_stand_in) + "§" * test["other_code"]
-            rows.append([run.method, run.task, test["suite"], count(pd.Series([run.steps])), *cells, verdict])
+            rows.append([name, run.task, test["suite"], count(pd.Series([run.steps])), *cells, verdict])
             numbers.append([run.method, run.task, test["suite"], run.seed, run.steps, *means, *errors, verdict])
     header = ["Run", "Task", "Suite", "Steps", "Return", "Random policy", "Doing nothing", "Above both"]
     columns = ["method", "task", "suite", "seed", "steps", "return", "random", "idle"]
