@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# In neither paper: DrQ and our recipe on finger-spin, at a size that a CPU core trains in half an hour.
+# In neither paper: DrQ and our recipe on finger-spin, at a size that a CPU core trains in under an hour.
 # Both have the same network and the same shifts, so the recipe's agent is DrQ and only its student is new.
 source "$(dirname "$0")/grid.sh"
 

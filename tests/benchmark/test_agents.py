@@ -26,7 +26,7 @@ def test_the_agents_balance_the_pole_for_longer_than_doing_nothing(tmp_path, cap
 def test_both_fingers_spin_and_only_the_recipes_before_a_video(tmp_path, capsys):
     watch.main(["--suites", "clean", "video_hard", "--out", str(tmp_path / "fingers.gif")])
     drq, drq_video, recipe, recipe_video = map(int, re.findall(r"return (\d+)", capsys.readouterr().out))
-    assert min(drq, recipe) > 80 and recipe_video > 40 > drq_video  # a random policy has 0 to 3
+    assert min(drq, recipe, recipe_video) > 100 and drq_video < 40  # a random policy has 0 to 3
 
 
 @pytest.mark.parametrize(
