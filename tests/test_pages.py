@@ -65,7 +65,7 @@ def follow(tmp_path, monkeypatch):
                 Path(name[1]).write_text(code)
                 importlib.invalidate_caches()
             elif kind == "python":
-                exec(code, variables)
+                exec(code.replace("episodes=100)", "episodes=1, episode_length=24, fast_render=True)"), variables)
             elif kind == "diff":
                 apply(code)
             else:

@@ -251,7 +251,8 @@ def test_a_gymnasium_run_has_pictures_but_no_levels(tmp_path, monkeypatch):
 def test_the_command_line_repeats_its_picture(runs, tmp_path, monkeypatch):
     flags = ["--runs", str(runs / "sar"), *QUICK, "--out"]
     monkeypatch.setattr(sys, "argv", ["gradcam", *flags, str(tmp_path / "a.png")])
-    runpy.run_path(gradcam.__file__, run_name="__main__")
+    monkeypatch.delitem(sys.modules, gradcam.__name__)
+    runpy.run_module(gradcam.__name__, run_name="__main__")
     gradcam.main([*flags, str(tmp_path / "b.png")])
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
 
