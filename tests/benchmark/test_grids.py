@@ -208,7 +208,7 @@ def table_rows(path):
     return [re.findall(r"\| *([^|]*?) *(?=\|)", line) for line in lines if line.startswith("| ")]
 
 
-@pytest.mark.parametrize("name, rows", [("generalization", 11), ("learning", 25), ("collapse", 4)])
+@pytest.mark.parametrize("name, rows", [("generalization", 11), ("learning", 25), ("collapse", 4), ("sparse", 4)])
 def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_path):
     done = grid(name, "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
