@@ -75,6 +75,13 @@ def make_trial(args: Args, name: str) -> Any:
     return trial
 
 
+def warm_trial(args: Args, name: str) -> Any:
+    trial = make_trial(args, name)
+    for _ in range((8 if name == "ucb_drac" else 1) * 4 if trial.args.compile else 1):  # graphs record late
+        trial.round(args.updates)
+    return trial
+
+
 def ppo_iteration(args: Args, algo: str, is_plain: bool) -> Callable[[], object]:
     return make_trial(dataclasses.replace(args, family="procgen"), "plain " * is_plain + algo).round
 
@@ -113,9 +120,7 @@ def testing_seconds(trial: Trial) -> float:
 def measure(args: Args, names: list[str]) -> None:
     trials, tests = {}, {}
     for name in tqdm(names, "warming up", disable=None):
-        trial = trials[name] = make_trial(args, name)
-        for _ in range((8 if name == "ucb_drac" else 1) * 4 if trial.args.compile else 1):  # graphs record late
-            trial.round(args.updates)
+        trial = trials[name] = warm_trial(args, name)
         if isinstance(trial, Trial):
             tests[name] = testing_seconds(trial)
             trial.time_phases()
