@@ -133,6 +133,8 @@ def inside(folder: Path, argv: list[str], absent: dict[str, Any]) -> Iterator[No
         stack.callback(os.chdir, os.getcwd())
         os.chdir(scratch)
         for name, module in absent.items():
+            if name in sys.modules:
+                stack.callback(sys.modules.update, {name: sys.modules[name]})
             stack.callback(sys.modules.pop, name)
             sys.modules[name] = module
         yield
@@ -150,7 +152,7 @@ def train_cleanrl(path: Path, turns: Turns, ours: Trial) -> None:
 def train_sar(path: Path, turns: Turns, ours: Trial) -> None:
     games = Games(turns, ours.args.num_envs)
     wrappers = dict.fromkeys(["VecExtractDictObs", "VecMonitor", "VecNormalize"], unwrapped)
-    absent = {name: mock.Mock() for name in ("baselines", "baselines.common", "kornia", "test")}
+    absent: dict[str, Any] = {name: mock.Mock() for name in ("baselines", "baselines.common", "kornia", "test")}
     absent["baselines.common.vec_env"] = mock.Mock(VecEnvWrapper=VecEnvWrapper, **wrappers)
     absent |= {"gym": gym, "gym.spaces.box": gym.spaces, "procgen": mock.Mock(ProcgenEnv=lambda **_: games)}
     argv = f"--num_steps {ours.args.num_steps} --num_mini_batch {ours.args.num_minibatches} --save_dir=".split()
