@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# In neither paper: DrQ and our recipe on finger-spin, at a size that a CPU core trains in under an hour.
-# Both have the same network and the same shifts, so the recipe's agent is DrQ and only its student is new.
+# In neither paper: SAR, EAR and our recipe on finger-spin, at a size that a CPU core can train.
+# All have the same network and the same shifts, so DrQ is the control for each.
 source "$(dirname "$0")/grid.sh"
 
 family=finger seeds=1 first_seed=101 steps=14000 episodes=30 idle=true
@@ -13,6 +13,8 @@ flags=(
 )
 
 method drq sac_dmc_baselines.py --algo drq
+method sar sac_dmc_sar.py
+method ear sac_dmc_ear.py
 method recipe sac_dmc_ear.py --recipe
 
 run_grid
