@@ -4,7 +4,7 @@
     python -m benchmark.peers --dmcgb ~/dmcontrol-generalization-benchmark
 
 Each folder is a checkout, whose code this runs unedited. Both sides play in our simulators, and neither tests.
-Their reward normalisers and episode monitors are left out, which favours them.
+Their reward normalisers and episode monitors are left out, and they share our allocator's settings. Both favour them.
 """
 
 import contextlib
