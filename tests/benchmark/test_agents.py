@@ -29,7 +29,7 @@ def test_both_fingers_spin_and_only_the_recipes_before_a_video(tmp_path, capsys)
     assert min(drq, recipe, recipe_video) > 100 and drq_video < 40  # a random policy has 0 to 3
 
 
-@pytest.mark.parametrize("name", ["finger_ear"])
+@pytest.mark.parametrize("name", ["finger_sar", "finger_ear"])
 def test_the_papers_methods_spin_under_new_colours_too(name, tmp_path, capsys):
     runs = "--runs", str(watch.AGENTS / name)
     watch.main([*runs, "--suites", "clean", "color_hard", "--out", str(tmp_path / "finger.gif")])
