@@ -27,9 +27,10 @@ def with_hard_means(scores: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([scores, means[means.row == hard.row.nunique()].assign(row=HARD)])
 
 
-def leaderboard(runs: Sequence[Run], scores: pd.DataFrame, layout: Layout, metric: str) -> Table:
+def with_idle(runs: Sequence[Run], scores: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Adds the score for doing nothing to each test that has one."""
     idle = {(run.task, test["suite"], test["test"]): test for run in runs for test in run.idle_tests}
-    scores = pd.concat(
+    return pd.concat(
         [scores]
         + [
             scores[(scores.task == task) & (scores.suite == suite) & (scores.test == described)]
@@ -38,6 +39,10 @@ def leaderboard(runs: Sequence[Run], scores: pd.DataFrame, layout: Layout, metri
             for (task, suite, described), test in idle.items()
         ]
     )
+
+
+def leaderboard(runs: Sequence[Run], scores: pd.DataFrame, layout: Layout, metric: str) -> Table:
+    scores = with_idle(runs, scores, metric)
     tasks, scale, scores = scores.task.nunique(), scores.score.abs().max(), with_hard_means(scores)
     columns = [*dict.fromkeys(label for _, label, _ in layout.rows), *[HARD] * (HARD in scores.row.values)]
     rows, numbers, ranks = [], [], {}

@@ -12,7 +12,7 @@ from typing import Literal
 import pandas as pd
 import tyro
 
-from . import boards, handouts, plots, tables
+from . import boards, contrast, handouts, plots, tables
 from .common import exit_on_error
 from .runs import (
     RANDOM,
@@ -66,6 +66,8 @@ class Args:
     """rank the methods on the hard suites, with a row for each, in place of the scores"""
     each_run: bool = False
     """list each run beside both floors, in place of the scores"""
+    control: str | None = None
+    """give what each method keeps under each shift, and what it adds to this one, in place of the scores"""
 
 
 def check(args: Args) -> None:
@@ -73,8 +75,9 @@ def check(args: Args) -> None:
         sys.exit(f"error: unknown --paper {args.paper!r}. Choose from: {', '.join(tables.PAPERS)}.")
     if not 0 <= args.smoothing < 1:
         sys.exit(f"error: --smoothing must be at least 0 and below 1, but it is {args.smoothing}.")
-    if args.costs + args.leaderboard + args.each_run > 1 or (args.each_run and args.metric != "return"):
-        sys.exit("error: choose one of --costs, --leaderboard and --each-run. The last lists only returns.")
+    layouts = args.control is not None, args.costs, args.leaderboard, args.each_run
+    if sum(layouts) > 1 or (args.each_run and args.metric != "return"):
+        sys.exit("error: choose one of --control, --costs, --leaderboard and --each-run. The last lists only returns.")
     if not args.paths:
         sys.exit("error: name at least one folder of runs.")
     for path in args.paths:
@@ -152,6 +155,11 @@ def report(args: Args) -> str:
         made = [boards.leaderboard(runs, scores, layout, args.metric)]
     elif args.each_run:
         made = [boards.run_list(runs, layout)]
+    elif args.control is not None:
+        made = [contrast.share_table(boards.with_idle(runs, scores, args.metric), layout)]
+        if args.control not in (methods := contrast.trained(layout, scores)):
+            sys.exit(f"error: --control {args.control} has no tested run. Choose from: {', '.join(methods)}.")
+        made.append(contrast.gain_table(scores, layout, args.control))
     else:
         made = [tables.score_table(scores, layout, args.metric)]
         made.append(tables.aggregate_table(scores, layout, reference_of(layout, args)))

@@ -67,6 +67,18 @@ def mean_over_tasks(samples: Sequence[np.ndarray]) -> Estimate:
     return stratified_bootstrap(lambda *samples, axis: np.mean([x.mean(axis) for x in samples], 0), samples)
 
 
+def difference(x: np.ndarray, y: np.ndarray) -> Estimate:
+    """The mean of x less that of y, with Welch's interval: a bootstrap of a few seeds would be too narrow."""
+    gain, sizes = x.mean() - y.mean(), np.array([len(x), len(y)])
+    if sizes.min() < 2:
+        return Estimate(gain, np.nan, np.nan)
+    variances = np.array([x.var(ddof=1), y.var(ddof=1)]) / sizes  # of the means
+    if not variances.any():
+        return Estimate(gain, gain, gain)
+    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+    return Estimate(gain, *stats.t.interval(0.95, freedom, gain, np.sqrt(variances.sum())))
+
+
 def win_rate(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The share of pairs in which x beats y, a tie counting half: Mann and Whitney's U over its maximum."""
     n, m = x.shape[-1], y.shape[-1]

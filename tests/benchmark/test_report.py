@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 
 from benchmark import plots, report, stats, tables
 
@@ -258,6 +259,42 @@ def test_the_leaderboard_ranks_by_the_hard_suites_and_counts_each_task_once(runs
         ["doing nothing", "", "150", "150", "150", "150", "–"],
         ["random policy", "", "20", "20", "20", "20", "–"],
     ]
+
+
+def test_a_method_keeps_a_share_of_its_own_score_and_adds_to_the_control(runs, make, tmp_path):
+    extra = floors_of(clean=([1, 3], [7, 7]), video_hard=([3, 5], [9, 9]))
+    for name, seed, scores in [
+        ("drq", 1, {"clean": 500, "video_hard": 10}),
+        ("drq", 2, {"clean": 700, "video_hard": 50}),
+        ("sar", 1, {"clean": 300, "video_hard": 280}),
+        ("sar", 2, {"clean": 500, "video_hard": 320}),
+        ("ear", 1, {"clean": 200, "video_hard": 100}),
+        ("ear", 2, {"clean": 400}),  # its `clean` is no part of the share
+        ("stuck", 1, {"clean": 0, "video_hard": 4}),
+    ]:
+        write_run(runs, name, seed, scores, extra=extra)
+    rows = [row[1:] for row in make("--control", "drq", "--methods", "drq", "sar", "ear", "stuck")]
+    # With two seeds and equal variances there are 2 degrees of freedom, for which t is 4.303.
+    # The standard errors of the differences are 100 √2 and 20 √2.
+    assert rows == [
+        ["Suite", "drq", "sar", "ear", "stuck", "random policy", "doing nothing"],
+        ["clean", "600", "400", "300", "0", "2", "7"],
+        ["video_hard", "30 (5%)", "300 (75%)", "100 (50%)", "4", "4", "9"],
+        ["", "2", "2", "2", "1", "", ""],
+        ["Suite", "sar", "ear", "stuck"],
+        ["clean", "-200 [-808, 408]", "-300 [-908, 308]", "-600"],
+        ["video_hard", "270 [148, 392]", "70", "-26"],
+    ]
+    assert pd.read_csv(tmp_path / "gains.csv").gain.tolist() == [-200, -300, -600, 270, 70, -26]
+    with pytest.raises(SystemExit, match="--control sac has no tested run. Choose from: drq, ear, sar, stuck"):
+        make("--control", "sac")
+
+
+def test_a_gain_has_scipys_welch_interval_and_none_around_constant_scores():
+    x, y = np.array([3.0, 9, 4, 20, 7]), np.array([1.0, 2, 4])
+    expected = scipy.stats.ttest_ind(x, y, equal_var=False).confidence_interval()
+    assert stats.difference(x, y) == pytest.approx((8.6 - 7 / 3, *expected))
+    assert stats.difference(np.full(3, 100.0), np.zeros(2)) == (100, 100, 100)
 
 
 def test_a_run_has_learned_only_if_it_is_clearly_above_both_floors(runs, make):
