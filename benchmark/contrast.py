@@ -7,7 +7,7 @@ import pandas as pd
 
 from . import stats
 from .runs import IDLE, RANDOM
-from .tables import MISSING, TRAINING_SUITES, Layout, Table, interval, marks, number
+from .tables import MISSING, TRAINING_SUITES, Layout, Table, count, interval, marks, number
 
 
 def trained(layout: Layout, scores: pd.DataFrame) -> list[str]:
@@ -43,8 +43,9 @@ def share_table(scores: pd.DataFrame, layout: Layout) -> Table:
             text = number(mean, scores[scores.task == task].score.abs().max())
             rows[-1].append(text + ("" if np.isnan(share) else f" ({share:.0%})") + marks(cell))
             numbers.append([task, label, method, len(cell), mean, share])
-    seeds = [str(scores[scores.method == method].seed.nunique()) for method in methods]
-    rows.append(["Seeds", "", *seeds, *[""] * len(floors)])
+    runs = [scores[scores.method == method] for method in methods]
+    sizes = [f"{own.seed.nunique()} × {count(own.steps)}" for own in runs]
+    rows.append(["Seeds × steps", "", *sizes, *[""] * len(floors)])
     frame = pd.DataFrame(numbers, columns=["task", "suite", "method", "seeds", "mean", "share"])
     notes = ["The mean over the seeds, and its share of the same runs' score on the suite that they trained on."]
     return Table("shares", "What each method keeps", ["Task", "Suite", *methods, *floors], rows, frame, notes)

@@ -1,20 +1,24 @@
 #!/usr/bin/env bash
-# In neither paper: SAR, EAR and our recipe on finger-spin, at a size that a CPU core can train.
+# In neither paper: SAR, EAR, our recipe and their baselines on finger-spin, at a size that a CPU core can train.
 # All have the same network and the same shifts, so DrQ is the control for each.
 source "$(dirname "$0")/grid.sh"
 
-family=finger seeds=1 first_seed=101 steps=14000 episodes=30 idle=true
+family=finger seeds=1 first_seed=101 steps=30000 episodes=10 idle=true
 tasks=(finger-spin) suites=(clean color_hard video_easy video_hard) curve_suites=(clean)
 flags=(
-    --fast-render --image-size 48 --frame-stack 2 --action-repeat 4 --episode-length 500 --augmentation shift
-    --preset sar --num-convs 3 --num-filters 16 --hidden-dim 256 --batch-size 64 --learning-starts 500
-    --gamma 0.95 --tau 0.05 --encoder-tau 0.05 --policy-frequency 1 --target-network-frequency 1
-    --alpha-learning-rate 1e-3 --eval-every 2000
+    --fast-render --image-size 42 --frame-stack 2 --action-repeat 3 --augmentation shift
+    --preset sar --num-convs 3 --num-filters 16 --hidden-dim 256 --batch-size 32 --learning-starts 500
+    --gamma 0.9 --tau 0.2 --encoder-tau 0.2 --policy-frequency 1 --target-network-frequency 1
+    --init-alpha 0.02 --alpha-learning-rate 1e-3 --eval-every 5000
 )
 
 method drq sac_dmc_baselines.py --algo drq
+method svea sac_dmc_baselines.py --algo svea --strong-augmentation overlay
+method sada sac_dmc_baselines.py --algo sada
 method sar sac_dmc_sar.py
-method ear sac_dmc_ear.py
+method ear_no_losses sac_dmc_ear.py --dropout 0 --sep-coef 0 --recon-coef 0 --ess-coef 0
+method ear sac_dmc_ear.py --dropout 0
 method recipe sac_dmc_ear.py --recipe
 
-run_grid
+# Without the control, there is nothing to subtract.
+if [[ " ${given_methods[*]:-drq} " == *" drq "* ]]; then run_grid --control drq; else run_grid; fi

@@ -28,8 +28,8 @@ LINE = 16  # pixels for a line of text
 class Args:
     """Play one episode of each agent in each suite."""
 
-    runs: tuple[Path, ...] = tuple(AGENTS / name for name in ("finger_drq", "finger_recipe"))
-    """the folders of runs or of exported agents, a row for each; by default two of those that ship"""
+    runs: tuple[Path, ...] = tuple(AGENTS / f"finger_{name}" for name in ("drq", "sar", "ear", "recipe"))
+    """the folders of runs or of exported agents, a row for each; by default the four that ship for finger-spin"""
     suites: tuple[str, ...] = ("clean", "color_hard", "video_easy", "video_hard", "moderate", "shift_hard")
     """a column for each; on Procgen, `train` or `test`, and by default as many `test` levels"""
     data_dir: Path | None = None

@@ -23,18 +23,13 @@ def test_the_agents_balance_the_pole_for_longer_than_doing_nothing(tmp_path, cap
     assert sum(path.stat().st_size for path in watch.AGENTS.rglob("*")) < 16e6
 
 
-def test_both_fingers_spin_and_only_the_recipes_before_a_video(tmp_path, capsys):
-    watch.main(["--suites", "clean", "video_hard", "--out", str(tmp_path / "fingers.gif")])
-    drq, drq_video, recipe, recipe_video = map(int, re.findall(r"return (\d+)", capsys.readouterr().out))
-    assert min(drq, recipe, recipe_video) > 100 and drq_video < 40  # a random policy has 0 to 3
-
-
-@pytest.mark.parametrize("name", ["finger_sar", "finger_ear"])
-def test_the_papers_methods_spin_under_new_colours_too(name, tmp_path, capsys):
-    runs = "--runs", str(watch.AGENTS / name)
-    watch.main([*runs, "--suites", "clean", "color_hard", "--out", str(tmp_path / "finger.gif")])
-    clean, recoloured = map(int, re.findall(r"return (\d+)", capsys.readouterr().out))
-    assert min(clean, recoloured) > 50  # a random policy has 0 to 3
+def test_all_fingers_spin_under_new_colours_and_the_recipes_before_a_video(tmp_path, capsys):
+    watch.main(["--suites", "clean", "color_hard", "video_hard", "--out", str(tmp_path / "fingers.gif")])
+    printed = capsys.readouterr().out
+    assert re.findall(r"(\w+), clean", printed) == ["drq", "sar", "ear", "recipe"]
+    clean, recoloured, video = np.array(re.findall(r"return (\d+)", printed), int).reshape(4, 3).T
+    assert clean.min() > 200 and recoloured.min() > 50  # a random policy has 0 to 3
+    assert video[0] < 40 and video[3] > 100
 
 
 @pytest.mark.parametrize(

@@ -203,15 +203,18 @@ def test_control_smoke_run_reaches_the_sweep_and_rebuilds_from_results_alone(tmp
     assert read_csv(tmp_path / "second" / "scores.csv") == rows
 
 
-def table_rows(path):
-    lines = re.sub("[`†]", "", path.read_text(encoding="utf-8")).splitlines()
+def table_rows(text):
+    lines = re.sub("[`†]", "", text).splitlines()
     return [re.findall(r"\| *([^|]*?) *(?=\|)", line) for line in lines if line.startswith("| ")]
 
 
-@pytest.mark.parametrize("name, rows", [("generalization", 11), ("learning", 25), ("collapse", 4), ("sparse", 4)])
+@pytest.mark.parametrize(
+    "name, rows", [("finger", 5), ("generalization", 11), ("learning", 25), ("collapse", 4), ("sparse", 4)]
+)
 def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_path):
     done = grid(name, "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    rebuilt, documented = table_rows(tmp_path / "report.md"), table_rows(ROOT / "docs/results.md")
+    rebuilt = table_rows((tmp_path / "report.md").read_text(encoding="utf-8").split("\n## ")[1])  # its first table
+    documented = table_rows((ROOT / "docs/results.md").read_text(encoding="utf-8"))
     start = documented.index(rebuilt[1]) - 1  # two tables have the same header
     assert len(rebuilt) == 1 + rows and documented[start : start + len(rebuilt)] == rebuilt

@@ -280,7 +280,7 @@ def test_a_method_keeps_a_share_of_its_own_score_and_adds_to_the_control(runs, m
         ["Suite", "drq", "sar", "ear", "stuck", "random policy", "doing nothing"],
         ["clean", "600", "400", "300", "0", "2", "7"],
         ["video_hard", "30 (5%)", "300 (75%)", "100 (50%)", "4", "4", "9"],
-        ["", "2", "2", "2", "1", "", ""],
+        ["", "2 × 500k", "2 × 500k", "2 × 500k", "1 × 500k", "", ""],
         ["Suite", "sar", "ear", "stuck"],
         ["clean", "-200 [-808, 408]", "-300 [-908, 308]", "-600"],
         ["video_hard", "270 [148, 392]", "70", "-26"],
