@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # In neither paper: SAR, EAR, our recipe and their baselines on finger-spin, at a size that a CPU core can train.
 # All have the same network and the same shifts, so DrQ is the control for each.
+# The settings were chosen on seed 101, and are frozen.
 source "$(dirname "$0")/grid.sh"
 
-family=finger seeds=1 first_seed=101 steps=30000 episodes=10 idle=true
-tasks=(finger-spin) suites=(clean color_hard video_easy video_hard) curve_suites=(clean)
+family=finger seeds=5 steps=30000 episodes=10 idle=true
+tasks=(finger-spin) curve_suites=(clean)
+suites=(clean {color,video}_{easy,hard} distracting:0.1 moderate {rotate,shift}_{easy,hard})
 flags=(
     --fast-render --image-size 42 --frame-stack 2 --action-repeat 3 --augmentation shift
     --preset sar --num-convs 3 --num-filters 16 --hidden-dim 256 --batch-size 32 --learning-starts 500

@@ -30,6 +30,7 @@ usage: $0 [options] [-- flags for every training command]
   --suites NAME...   these suites instead
   --methods NAME...  only these methods
   --seeds N          this many seeds instead
+  --first-seed N     count them from this seed instead
   --steps N          agent steps instead
   --episodes N       test episodes instead
   --data-dir DIR     holds DAVIS/, video_easy/, video_hard/, places/, colors/ and drawerworld/
@@ -61,6 +62,7 @@ checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 mode=run smoke=false python=${PYTHON:-python} runs_dir='' out='' data_dir=''
 [[ $python != */* ]] || python=$(absolute "$python")
 given_tasks=() given_suites=() given_methods=() given_seeds='' given_steps='' given_episodes='' given_workers=''
+given_first_seed=''
 launch_flags=() extra_flags=() method_names=() method_commands=()
 declare -A method_is_ppo method_pins
 pin=''
@@ -79,9 +81,10 @@ while (($#)); do
         --tasks:[1-9]*) given_tasks=("${values[@]}") ;;
         --suites:[1-9]*) given_suites=("${values[@]}") ;;
         --methods:[1-9]*) given_methods=("${values[@]}") ;;
-        --seeds:1 | --steps:1 | --episodes:1 | --workers:1)
+        --seeds:1 | --first-seed:1 | --steps:1 | --episodes:1 | --workers:1)
             [[ ${values[0]} =~ ^[1-9][0-9_]*$ ]] || fail "$option needs a whole number above 0, not '${values[0]}'."
-            printf -v "given_${option#--}" %s "${values[0]//_/}"
+            option=${option#--}
+            printf -v "given_${option/-/_}" %s "${values[0]//_/}"
             ;;
         --data-dir:1) data_dir=$(absolute "${values[0]}") ;;
         --runs-dir:1) runs_dir=$(absolute "${values[0]}") ;;
@@ -198,7 +201,7 @@ settle() {
     fi
     ((${#given_suites[@]} == 0)) || suites=("${given_suites[@]}")
     seeds=${given_seeds:-$seeds} steps=${given_steps:-$steps} episodes=${given_episodes:-$episodes}
-    workers=${given_workers:-$workers}
+    first_seed=${given_first_seed:-$first_seed} workers=${given_workers:-$workers}
     runs_dir=${runs_dir:-runs/grids}
     runs_dir=${runs_dir%/}/$(size "" smoke/)$family
     out=${out:-reports/$(size "" smoke/)$(basename "$0" .sh)}
@@ -253,7 +256,8 @@ run_grid() {
     settle
     cd "$checkout"
     local status=0 report=("$python" -m benchmark.report "$runs_dir" --out "$out" --methods "${given_methods[@]}")
-    report+=(--tasks "${tasks[@]}" --suites "${suites[@]}" --seeds $((first_seed + seeds - 1)) "$@")
+    report+=(--tasks "${tasks[@]}" --suites "${suites[@]}")
+    report+=(--first-seed "$first_seed" --seeds $((first_seed + seeds - 1)) "$@")
     if $smoke; then
         report+=(--note "A smoke run with tiny settings: its numbers mean nothing.")
     elif ((${#extra_flags[@]})); then

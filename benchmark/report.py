@@ -68,6 +68,8 @@ class Args:
     """list each run beside both floors, in place of the scores"""
     control: str | None = None
     """give what each method keeps under each shift, and what it adds to this one, in place of the scores"""
+    first_seed: int = 1
+    """with --seeds N, use only those from this one to N"""
 
 
 def check(args: Args) -> None:
@@ -92,7 +94,7 @@ def select(runs: Sequence[Run], args: Args) -> list[Run]:
         for run in runs
         if (not args.methods or run.name in args.methods)
         and (not tasks or spelling(run.task) in tasks)
-        and (args.seeds is None or 1 <= run.seed <= args.seeds)
+        and (args.seeds is None or args.first_seed <= run.seed <= args.seeds)
     ]
 
 

@@ -137,6 +137,7 @@ def test_paths_and_extra_flags_reach_the_scripts_as_typed(tmp_path):
     ("flags", "message"),
     [
         (["--seeds", "0"], "whole number"),
+        (["--first-seed", "x"], "--first-seed needs a whole number"),
         (["--methods", "sarr"], "no method 'sarr'"),
         (["--data-dir", "/no/such/folder"], "not a folder"),
         (["--batch-size", "8"], "go after --"),
@@ -145,6 +146,15 @@ def test_paths_and_extra_flags_reach_the_scripts_as_typed(tmp_path):
 def test_bad_options_are_named(flags, message):
     done = grid("sar_table2", *flags)
     assert done.returncode == 2 and message in done.stderr and not done.stdout
+
+
+def test_the_debugging_seed_is_trained_and_reported_apart_from_the_others(tmp_path):
+    flags = "--first-seed", "101", "--methods", "drq"
+    assert re.findall(r"--seed (\d+)", " ".join(dry_run("finger", *flags, "--seeds", "2"))) == ["101", "102"]
+    for chosen, seed in (flags, "101"), (("--methods", "drq", "--seeds", "1"), "1"):
+        done = grid("finger", *chosen, "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
+        assert done.returncode == 0, done.stderr
+        assert {row["seed"] for row in csv.DictReader((tmp_path / "seeds.csv").read_text().splitlines())} == {seed}
 
 
 def test_two_spellings_are_one_task_and_an_existing_folder_keeps_its_name(tmp_path):
@@ -208,9 +218,16 @@ def table_rows(text):
     return [re.findall(r"\| *([^|]*?) *(?=\|)", line) for line in lines if line.startswith("| ")]
 
 
-@pytest.mark.parametrize(
-    "name, rows", [("finger", 5), ("generalization", 11), ("learning", 25), ("collapse", 4), ("sparse", 4)]
-)
+def test_no_method_of_the_small_task_beats_doing_nothing_on_its_hardest_suites(tmp_path):
+    done = grid("generalization", "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    header, *rows = table_rows((tmp_path / "report.md").read_text(encoding="utf-8").split("\n## ")[1])
+    for suite in "video_hard", "moderate", "hard":
+        means = {row[0]: int(re.match(r"\d+", row[header.index(suite)])[0]) for row in rows}
+        assert len(means) == 9 + 2 and max(means, key=means.get) == "doing nothing"
+
+
+@pytest.mark.parametrize("name, rows", [("finger", 12), ("learning", 25), ("collapse", 4), ("sparse", 4)])
 def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_path):
     done = grid(name, "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
