@@ -235,3 +235,15 @@ def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_pat
     documented = table_rows((ROOT / "docs/results.md").read_text(encoding="utf-8"))
     start = documented.index(rebuilt[1]) - 1  # two tables have the same header
     assert len(rebuilt) == 1 + rows and documented[start : start + len(rebuilt)] == rebuilt
+
+
+def test_the_documented_gains_are_rebuilt_from_the_kept_results(tmp_path):
+    done = grid("finger", "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    methods, *rows = table_rows((tmp_path / "report.md").read_text(encoding="utf-8").split("\n## ")[2])
+    rebuilt = {(method, row[1]): cell for row in rows for method, cell in zip(methods, row, strict=True)}
+    text = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("−", "-")
+    header, *documented = table_rows(re.search(r"\| Gain over DrQ.*\n(\|.*\n)+", text)[0])
+    assert {"sar", "ear", "recipe"} <= {row[0] for row in documented}
+    for method, *cells in documented:
+        assert cells == [rebuilt[method, suite] for suite in header[1:]]
