@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 2718241925)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 2350936363)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 Looks = Literal["none", "jitter", "overlay", "jitter_overlay", "paste", "jitter_paste", "conv", "conv_overlay"]
@@ -1220,7 +1220,18 @@ class Recipe(EAR):
     def update(self, replay: Replay) -> Losses:
         if self.pastes and self.updates % 500 == 0:
             self.background.copy_(background_of(replay.read(replay.frames, replay.draw(256))))
+        if self.updates % 500 == 0:
+            self.restart_dead_student()
         return super().update(replay)
+
+    def restart_dead_student(self) -> None:
+        """Until rewards come, the lesson is one action for all frames, and copying it can close a layer's ReLUs."""
+        student, adam = self.agent.student, self.optimizers["student"].state
+        gradients = [adam[each]["exp_avg"] for each in student.encoder.parameters() if each in adam]
+        if gradients and all(mean.abs().max() < 1e-20 for mean in gradients):  # none for some 350 updates
+            say(f"Update {self.updates}: no gradient reaches the student's encoder, so the student starts again.")
+            student.apply(initialize)
+            adam.clear()
 
     def pasted(self, obs: Tensor) -> Tensor:
         """Pastes the shares that name it. This comes before the crop or the shift, which move the background."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TINY_CONTROL, batch_for, close, count, flat, gradient_of, gradients, small, train, update
+from helpers import TINY_CONTROL, OneBatch, batch_for, close, count, flat, gradient_of, gradients, small, train, update
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sac_dmc_baselines as baselines
@@ -122,6 +122,27 @@ def test_the_student_acts_in_tests_and_the_agent_explores(monkeypatch):
     own, students = (each.actor(each.encoder(frames / 255)).mean.tanh() for each in (agent, agent.student))
     assert close(agent.act(frames.numpy()), students) and close(agent.act(frames.numpy(), explore=True), own)
     assert not close(own, students)
+
+
+def test_a_student_that_no_gradient_reaches_starts_again_and_a_live_one_does_not(capsys):
+    learner = recipe("none")
+    student, replay = learner.agent.student, OneBatch(batch_for(ear, learner))
+    frames = batch_for(ear, learner).obs.numpy()
+    for _ in range(20):
+        learner.update(replay)
+    before = flat(learner.parameters()).clone()
+    learner.restart_dead_student()
+    assert torch.equal(before, flat(learner.parameters())) and not capsys.readouterr().out
+
+    torch.nn.init.constant_(student.actor.head[0].bias, -100)  # which closes the first hidden layer
+    for _ in range(480):
+        learner.update(replay)
+    assert np.ptp(student.act(frames), axis=0).max() < 1e-6
+    learner.update(replay)
+    assert "Update 500: no gradient" in capsys.readouterr().out and np.ptp(student.act(frames), axis=0).min() > 1e-3
+    states = learner.optimizers["student"].state.values()
+    assert len(states) == len(learner.players["student"])
+    assert all(state["step"] == 1 and state["exp_avg"].any() for state in states)
 
 
 def test_each_share_of_the_students_batch_gets_its_own_augmentation():
