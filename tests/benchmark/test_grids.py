@@ -9,11 +9,13 @@ import sys
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import tyro
 
 from benchmark import launch, report, tables
+from benchmark.evaluate import read_records
 from benchmark.runs import INCIDENTAL, WARM_UP
 
 ROOT = Path(__file__).parents[2]
@@ -235,6 +237,30 @@ def test_a_documented_table_is_rebuilt_from_the_kept_results(name, rows, tmp_pat
     documented = table_rows((ROOT / "docs/results.md").read_text(encoding="utf-8"))
     start = documented.index(rebuilt[1]) - 1  # two tables have the same header
     assert len(rebuilt) == 1 + rows and documented[start : start + len(rebuilt)] == rebuilt
+
+
+def test_the_documented_headline_and_ranges_are_rebuilt_from_the_kept_results(tmp_path):
+    done = grid("finger", "--report-only", "--runs-dir", "benchmark/results", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    header, *rows = table_rows((tmp_path / "report.md").read_text(encoding="utf-8").split("\n## ")[1])
+    clean, video = (
+        {method: int(re.match(r"\d+", cell)[0]) for method, cell in zip(header[2:-2], row[2:-2], strict=True)}
+        for row in rows
+        if row[1] in ("clean", "video_hard")
+    )
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    headline = re.search(r"On finger-spin, (.*)", readme)[1]
+    quoted = {name.lower(): int(score) for name, score in re.findall(r"(\w+) (?:scores )?(\d+)", headline)}
+    assert quoted == {method: score for method, score in video.items() if method != "ear_no_losses"}
+    recipe = clean.pop("recipe")
+    assert f"has {recipe} of 1,000, and the others {min(clean.values())} to {max(clean.values())}." in readme
+
+    ranges = re.search(r"From seed to seed, (.*)", (ROOT / "docs/results.md").read_text(encoding="utf-8"))[1]
+    for name in "DrQ", "SAR", "EAR":
+        logs = (ROOT / "benchmark/results/finger").glob(f"*__{name.lower()}__?/evaluations.jsonl")
+        tests = [[record for record in read_records(log) if record["suite"] == "clean"][-1] for log in logs]
+        means = [round(fmean(test["returns"])) for test in tests]
+        assert re.search(rf"{name}\D*(\d+ to \d+)", ranges)[1] == f"{min(means)} to {max(means)}"
 
 
 def test_the_documented_gains_are_rebuilt_from_the_kept_results(tmp_path):
