@@ -6,9 +6,11 @@ import imageio.v3 as iio
 import numpy as np
 import pytest
 import torch
+from helpers import ROOT
 
+import ppo_procgen_sar as ppo
 import sac_dmc_baselines as sac
-from benchmark import watch
+from benchmark import evaluate, watch
 
 
 def test_the_agents_balance_the_pole_for_longer_than_doing_nothing(tmp_path, capsys):
@@ -30,6 +32,21 @@ def test_all_fingers_spin_under_new_colours_and_the_recipes_before_a_video(tmp_p
     clean, recoloured, video = np.array(re.findall(r"return (\d+)", printed), int).reshape(4, 3).T
     assert clean.min() > 200 and recoloured.min() > 50  # a random policy has 0 to 3
     assert video[0] < 40 and video[3] > 100
+
+
+def test_the_starpilot_agent_earns_its_documented_scores():
+    folder, page = watch.AGENTS / "sar_starpilot", (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    agent, checkpoint = ppo.load_agent(folder), ppo.read_checkpoint(folder)
+    records = {record["suite"]: record for record in evaluate.read_records(folder / "evaluations.jsonl")}
+    assert f"This run has {checkpoint['global_step']:,} of" in page
+    for suite, levels in ("train", "training"), ("test", "unseen"):
+        returns = np.array(records[suite]["returns"])
+        assert len(returns) == 1000 and records[suite]["weights"] == ppo.checksum_of(agent)
+        assert f"{returns.mean():.2f} ± {returns.std(ddof=1) / 1000**0.5:.2f} on {levels}" in page
+
+    stored = np.array(records["test"]["returns"])
+    played = ppo.evaluate(agent, ppo.Args(**checkpoint["args"]), "test", 128, seed=0)["returns"]
+    assert np.mean(played) == pytest.approx(stored.mean(), abs=4 * stored.std() / 128**0.5)
 
 
 @pytest.mark.parametrize(
