@@ -2,6 +2,7 @@
 
     python -m benchmark.curves runs/starpilot --out docs/curves.png  # also writes the points, as docs/curves.csv
     python -m benchmark.curves docs/curves.csv                       # from those points alone
+    python -m benchmark.curves docs/curves.csv runs/more             # with those of a run that goes on from them
 
 published.csv has the least, the mean and the most over the authors' runs, for the steps up to `step`:
 
@@ -93,7 +94,7 @@ def draw_published(axes: Axes, task: str, algo: str) -> None:
 
 
 def draw(args: Args) -> Figure:
-    if (points := pd.concat(map(points_of, args.runs))).empty:
+    if (points := pd.concat(map(points_of, args.runs)).drop_duplicates()).empty:
         cure = f"PPO has one every {WINDOW} steps, SAR every {WINDOWS['sar']}, and DrQ for each test on clean."
         raise RunError(f"there is no point to draw. {cure}")
     points.to_csv(args.out.with_suffix(".csv"), index=False)

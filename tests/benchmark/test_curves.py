@@ -27,6 +27,15 @@ def test_points_are_means_of_finished_windows_and_can_be_drawn_again(tmp_path):
     assert (tmp_path / "second.png").read_bytes() == (tmp_path / "new/first.png").read_bytes()
 
 
+def test_stored_points_and_a_run_that_goes_on_from_them_make_one_curve(tmp_path):
+    out = "--out", str(tmp_path / "curve.png")
+    curves.main([logged_run(tmp_path / "run", 100_000, {64: 1}), *out])
+    more = logged_run(tmp_path / "more", 200_000, {100_064: 7})
+    for _ in range(2):
+        curves.main([str(tmp_path / "curve.csv"), more, *out])
+        assert pd.read_csv(tmp_path / "curve.csv")[["step", "score"]].values.tolist() == [[100_000, 1], [200_000, 7]]
+
+
 @pytest.mark.parametrize("changes, message", [({"env_id": "maze"}, "published curves for"), ({}, "no point to draw")])
 def test_a_run_with_nothing_to_compare_is_named(changes, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
