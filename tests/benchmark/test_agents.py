@@ -38,7 +38,7 @@ def test_the_starpilot_agent_earns_its_documented_scores():
     folder, page = watch.AGENTS / "sar_starpilot", (ROOT / "docs/results.md").read_text(encoding="utf-8")
     agent, checkpoint = ppo.load_agent(folder), ppo.read_checkpoint(folder)
     records = {record["suite"]: record for record in evaluate.read_records(folder / "evaluations.jsonl")}
-    assert f"This run has {checkpoint['global_step']:,} of" in page
+    assert f"agent of step {checkpoint['global_step']:,} ships" in page
     for suite, levels in ("train", "training"), ("test", "unseen"):
         returns = np.array(records[suite]["returns"])
         assert len(returns) == 1000 and records[suite]["weights"] == ppo.checksum_of(agent)
