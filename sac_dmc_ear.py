@@ -75,7 +75,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "sac_dmc_ear"
-RELEASES = (4027842326, 2350936363)  # checksums that tell our code from an edited copy
+RELEASES = (4027842326, 3509549514)  # checksums that tell our code from an edited copy
 Losses = dict[str, Tensor]
 Gradients = dict[str, Sequence[Tensor]]
 Looks = Literal["none", "jitter", "overlay", "jitter_overlay", "paste", "jitter_paste", "conv", "conv_overlay"]
@@ -2389,10 +2389,10 @@ class Run:
         lines = path.read_bytes().splitlines() if path.exists() else []
         return [json.loads(line) for line in lines if line.startswith(start) and line.endswith(b"}")]
 
-    def evaluate(self, episodes: int, skip: Iterable[str] = ()) -> dict[str, dict[str, Any]]:
+    def evaluate(self, episodes: int, skip: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
         """Tests the agent on every suite, and adds the records to evaluations.jsonl."""
         args, agent, header = self.args, self.learner.agent, self.header()
-        if args.keep_weights:
+        if args.keep_weights and not skip:  # a test that has begun has its weights already
             folder = self.dir / f"weights/{self.step}"
             folder.mkdir(parents=True, exist_ok=True)
             save_tensors(folder / "checkpoint.pt", header | {"state": {"agent": agent.state_dict()}})

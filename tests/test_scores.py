@@ -19,6 +19,14 @@ def logged(folder):
     return [(record["step"], record["suite"]) for record in map(json.loads, (folder / "evaluations.jsonl").open())]
 
 
+def stop_inside_an_update(flags, folder):
+    """PPO keeps the optimiser steps of an update that was stopped, but its step does not advance."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        descend = PPO.Learner.descend
+        patch.setattr(PPO.Learner, "descend", lambda *args: (descend(*args), PPO.STOP_SIGNALS.append(15)))
+        train(PPO, flags, folder)
+
+
 @every_script
 def test_resuming_a_finished_run_keeps_its_scores_and_extending_it_keeps_only_the_floor(script, tmp_path):
     own, other, third = (toy_id(script, name) for name in ("Side", "Limited", "Ending"))
@@ -53,16 +61,21 @@ def test_cut_episodes_never_replace_whole_ones(tmp_path):
     assert train(PPO, "--resume --eval-max-steps 2 --eval-episodes 2", tmp_path)["eval"] == whole
 
 
-def test_weights_that_moved_within_one_step_lose_their_scores(tmp_path, monkeypatch):
-    """PPO keeps the optimiser steps of an update that was stopped, but its step does not advance."""
+def test_weights_that_moved_within_one_step_lose_their_scores(tmp_path):
     train(PPO, toy_flags(PPO) + "--total-timesteps 32", tmp_path)
     add_scores(tmp_path, "toys:Ending-v0")
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        descend = PPO.Learner.descend
-        patch.setattr(PPO.Learner, "descend", lambda *args: (descend(*args), PPO.STOP_SIGNALS.append(15)))
-        train(PPO, "--resume --total-timesteps 64", tmp_path)
+    stop_inside_an_update("--resume --total-timesteps 64", tmp_path)
     assert "toys:Limited-v0" not in add_scores(tmp_path, "toys:Limited-v0")["eval"]
     assert set(train(PPO, "--resume --total-timesteps 32", tmp_path)["eval"]) == {"toys:Side-v0", "toys:Limited-v0"}
+
+
+def test_the_weights_kept_for_a_test_outlast_a_stop_in_the_next_update(tmp_path):
+    tested = train(PPO, toy_flags(PPO) + "--total-timesteps 32 --eval-every 32 --keep-weights", tmp_path)["weights"]
+    stop_inside_an_update("--resume --total-timesteps 64", tmp_path)
+    stopped = PPO.read_checkpoint(tmp_path)
+    assert stopped["global_step"] == 32 and stopped["weights"] != tested
+    train(PPO, "--resume", tmp_path)
+    assert PPO.checksum_of(PPO.load_agent(tmp_path / "weights/32")) == tested
 
 
 @each_family
