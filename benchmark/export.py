@@ -30,6 +30,8 @@ class Args:
     """a new folder, for checkpoint.pt with weights only, and the run's results.json"""
     program: bool = False
     """also write policy.pt2, which torch.export.load opens"""
+    for_warm_start: bool = False
+    """also keep a PPO run's other networks, such as SAR's generator, and the scale of its rewards"""
 
 
 class Program(nn.Module):
@@ -62,6 +64,15 @@ def as_program(agent: Any, obs_shape: Sequence[int]) -> memoryview:
     return buffer.getbuffer()
 
 
+def training_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """All that a PPO run has learned. Adam's moments, which are twice as large, are left out."""
+    if not checkpoint["script"].startswith("ppo_"):
+        raise RunError("only PPO has a warm start. Leave out --for-warm-start.")
+    if "learner" not in checkpoint["state"]:
+        raise RunError("this folder has only the agent's weights. --for-warm-start needs the run's own folder.")
+    return {part: checkpoint["state"][part] for part in ("learner", "normalizer")}
+
+
 def export(args: Args) -> None:
     run_dir, out = scripts.run_folder(args.run_dir), args.out.expanduser()
     scripts.open_checkpoint(run_dir)
@@ -77,7 +88,8 @@ def export(args: Args) -> None:
     if script in scripts.COPIES or kept["code"][-1] != "stock":
         source = script.SOURCE if script in scripts.COPIES else checkpoint.get("source", script.SOURCE.name)
         kept |= {"source": str(source), "source_checksum": checkpoint.get("source_checksum", 0)}
-    kept |= {"format": FORMAT, "weights": checksum_of(agent), "state": {"agent": agent.state_dict()}}
+    state = training_state(checkpoint) if args.for_warm_start else {"agent": agent.state_dict()}
+    kept |= {"format": FORMAT, "weights": checksum_of(agent), "state": state}
     if args.program and scripts.other_code(script, checkpoint):
         raise RunError(f"a program must come from the code that trained {run_dir}. Put that in the current folder.")
     program = as_program(copy.deepcopy(agent), checkpoint["spaces"][0]) if args.program else None

@@ -3,8 +3,8 @@
     python -m benchmark.warm_start --agent agents/mine --run-dir runs/more
     python ppo_procgen_sar.py --resume --run-dir runs/more --total-timesteps 30000000
 
-Only the agent's weights carry over. Adam, the scale of the rewards and other players, such as SAR's generator,
-start afresh, and the run's results say so.
+Adam starts afresh, and the run's results say so. The scale of the rewards and other players, such as SAR's generator,
+carry over only from an export made with --for-warm-start.
 """
 
 import dataclasses
@@ -40,8 +40,13 @@ def warm_start(args: Args) -> None:
     settings = script.Args(**script.read_checkpoint(folder)["args"] | here)
     torch.manual_seed(settings.seed)
     learner = script.make_learner(settings, *stored["spaces"])
-    learner.agent.load_state_dict(script.load_agent(folder).state_dict())
     normalizer = script.RewardNormalizer(settings.num_envs, settings.reward_gamma)
+    learner.agent.load_state_dict(script.load_agent(folder).state_dict())
+    if "learner" in (state := stored["state"]):
+        learner.load_state_dict(state["learner"])
+        normalizer.load_state_dict(state["normalizer"])
+    elif others := [name for name in learner.players if name != "agent"]:
+        print(f"warning: {folder} has no {' or '.join(others)}. A new one can set the agent back.")
     if run_dir.exists() and any(run_dir.iterdir()):
         raise RunError(f"{run_dir} is taken. Choose another --run-dir.")
     with quiet(), script.Run(settings, learner, stored["spaces"], normalizer=normalizer) as run:

@@ -97,6 +97,28 @@ def test_a_warm_start_goes_on_from_the_exported_weights_at_their_step(tmp_path):
         warm_start.main(flags)
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_warm_start_has_the_generator_and_the_reward_scale_or_warns(whole, tmp_path, capsys):
+    trained = train(PPO, toy_flags(PPO) + "--total-timesteps 64", tmp_path / "run")
+    export.export(export.Args(tmp_path / "run", tmp_path / "agent", for_warm_start=whole))
+    assert PPO.checksum_of(PPO.load_agent(tmp_path / "agent")) == trained["weights"]
+    warm_start.warm_start(warm_start.Args(tmp_path / "agent", tmp_path / "more"))
+    old, new = (PPO.read_checkpoint(tmp_path / name)["state"] for name in ("run", "more"))
+    changed = {name.split(".")[0] for name, tensor in old["learner"].items() if not tensor.equal(new["learner"][name])}
+    assert changed == (set() if whole else {"generator"})
+    assert (new["normalizer"] == old["normalizer"]) == whole
+    assert ("has no generator" in capsys.readouterr().out) != whole
+    assert not any("optimizer" in part for part in PPO.read_checkpoint(tmp_path / "agent")["state"])
+
+
+@pytest.mark.parametrize("agent, message", [("sar", "only PPO"), ("sar_ppo", "only the agent's weights")])
+def test_an_export_for_a_warm_start_needs_a_whole_ppo_run(agent, message, tmp_path):
+    folder = scripts.ROOT / "benchmark/agents" / agent
+    with pytest.raises(SystemExit, match=message):
+        export.main(["--run-dir", str(folder), "--out", str(tmp_path / "agent"), "--for-warm-start"])
+    assert not (tmp_path / "agent").exists()
+
+
 def scored(act, folder, suites=(SUITE,), **more):
     return score(act, folder, name="mine", env_id=SUITE, suites=suites, **{"steps": 5e5, "episodes": 3} | more)
 
